@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(jaxflash LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# Headers come from the wheels that pyproject.toml lists as build requirements.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';', end='')"
+  OUTPUT_VARIABLE PYTHON_PATH)
+find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h
+  PATHS ${PYTHON_PATH} PATH_SUFFIXES jaxlib/include NO_DEFAULT_PATH REQUIRED)
+include_directories(SYSTEM "${XLA_INCLUDE_DIR}")
+include_directories(csrc)
+
+nanobind_add_module(_native NOMINSIZE csrc/module.cc)
+
+add_subdirectory(csrc/cpu)
+target_link_libraries(_native PRIVATE jaxflash_cpu)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  find_path(CUDA_INCLUDE_DIR cuda.h
+    PATHS ${PYTHON_PATH} PATH_SUFFIXES nvidia/cu13/include NO_DEFAULT_PATH REQUIRED)
+  target_sources(_native PRIVATE csrc/cuda/driver.cc csrc/cuda/launch.cc)
+  target_include_directories(_native SYSTEM PRIVATE "${CUDA_INCLUDE_DIR}")
+  target_compile_definitions(_native PRIVATE JAXFLASH_CUDA)
+  target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION jaxflash)
+install(DIRECTORY csrc/kernels DESTINATION jaxflash)
