@@ -1,0 +1,126 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace jaxflash::cuda {
+namespace {
+
+void* FindSymbol(const char* name) {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) throw std::runtime_error(std::string("cannot open the CUDA driver: ") + dlerror());
+  void* symbol = dlsym(library, name);
+  if (!symbol) {
+    throw std::runtime_error(std::string("the CUDA driver lacks ") + name +
+                             "; install one for CUDA 12 or later");
+  }
+  return symbol;
+}
+
+// Quoting in a second step lets cuda.h's macros add their version suffixes first.
+#define JF_QUOTE(name) #name
+#define JF_DRIVER(name)                                                                 \
+  [] {                                                                                  \
+    static auto* function = reinterpret_cast<decltype(&name)>(FindSymbol(JF_QUOTE(name))); \
+    return function;                                                                    \
+  }()
+#define JF_CHECKED(name, ...) Check(JF_DRIVER(name)(__VA_ARGS__), #name)
+
+std::string Describe(CUresult code) {
+  const char *name = nullptr, *meaning = nullptr;
+  JF_DRIVER(cuGetErrorName)(code, &name);
+  JF_DRIVER(cuGetErrorString)(code, &meaning);
+  return name && meaning ? std::string(name) + " (" + meaning + ")" : std::to_string(code);
+}
+
+void Check(CUresult code, const char* call) {
+  if (code != CUDA_SUCCESS) throw std::runtime_error(call + (" failed: " + Describe(code)));
+}
+
+int DeviceAttribute(int ordinal, CUdevice_attribute attribute) {
+  CUdevice device;
+  int value;
+  JF_CHECKED(cuDeviceGet, &device, ordinal);
+  JF_CHECKED(cuDeviceGetAttribute, &value, attribute, device);
+  return value;
+}
+
+class ScopedContext {
+ public:
+  explicit ScopedContext(CUcontext context) { JF_CHECKED(cuCtxPushCurrent, context); }
+  ScopedContext(const ScopedContext&) = delete;
+  ~ScopedContext() {
+    CUcontext popped;
+    JF_DRIVER(cuCtxPopCurrent)(&popped);
+  }
+};
+
+CUmodule LoadModule(int device, const KernelImage& image) {
+  char log[4096] = {};
+  CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+  void* values[] = {log, reinterpret_cast<void*>(sizeof log - 1)};
+  const std::string aligned(image.cubin);
+  CUmodule module;
+  const CUresult code = JF_DRIVER(cuModuleLoadDataEx)(&module, aligned.data(), 2, options, values);
+  if (code == CUDA_SUCCESS) return module;
+
+  const int major = DeviceAttribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  const int minor = DeviceAttribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  throw std::runtime_error(
+      "cannot load " + std::string(image.name) + ", compiled for " +
+      std::string(image.architecture) + ", on GPU " + std::to_string(device) + ", an sm_" +
+      std::to_string(10 * major + minor) + ": " + Describe(code) +
+      ". Lower the program for this GPU, with an NVRTC of the driver's CUDA version. " + log);
+}
+
+}  // namespace
+
+CUfunction LoadKernel(CUstream stream, int device, const KernelImage& image) {
+  static std::mutex mutex;
+  static std::map<std::pair<CUcontext, std::string>, CUfunction> loaded;
+  CUcontext context;
+  JF_CHECKED(cuStreamGetCtx, stream, &context);
+  auto key = std::make_pair(context, std::string(image.digest));
+
+  std::lock_guard lock(mutex);
+  if (auto found = loaded.find(key); found != loaded.end()) return found->second;
+  ScopedContext current(context);
+  CUfunction kernel;
+  JF_CHECKED(cuModuleGetFunction, &kernel, LoadModule(device, image),
+             std::string(image.name).c_str());
+  JF_CHECKED(cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+             image.shared_bytes);
+  return loaded[std::move(key)] = kernel;
+}
+
+int CountMultiprocessors(int device) {
+  return DeviceAttribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+}
+
+CUtensorMap EncodeTensorMap(const TensorMapLayout& layout) {
+  constexpr cuuint32_t kEveryElement[TensorMapLayout::kMaxRank] = {1, 1, 1, 1, 1};
+  alignas(64) CUtensorMap map;
+  // The innermost stride is implied.
+  JF_CHECKED(cuTensorMapEncodeTiled, &map, layout.element, layout.rank, layout.address,
+             layout.extents, layout.byte_strides + 1, layout.box, kEveryElement,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle, layout.promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+void Fill(CUstream stream, CUdeviceptr address, uint8_t value, size_t bytes) {
+  JF_CHECKED(cuMemsetD8Async, address, value, bytes, stream);
+}
+
+void Launch(CUstream stream, CUfunction kernel, unsigned blocks, unsigned threads, int shared_bytes,
+            void* params) {
+  JF_CHECKED(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, &params,
+             nullptr);
+}
+
+}  // namespace jaxflash::cuda

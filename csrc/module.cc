@@ -1,0 +1,31 @@
+// Hands the FFI handlers to Python, which registers them with XLA.
+#include <nanobind/nanobind.h>
+
+#include "cpu/handlers.h"
+#ifdef JAXFLASH_CUDA
+#include "cuda/handlers.h"
+#endif
+
+namespace nb = nanobind;
+
+namespace {
+
+nb::capsule Capsule(XLA_FFI_Handler* handler) {
+  return nb::capsule(reinterpret_cast<void*>(handler));
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::dict cpu, cuda;
+  cpu["jaxflash_cpu_forward"] = Capsule(JaxflashCpuForward);
+  cpu["jaxflash_cpu_backward"] = Capsule(JaxflashCpuBackward);
+#ifdef JAXFLASH_CUDA
+  nb::dict stages;
+  stages["initialize"] = Capsule(JaxflashCudaLoad);
+  stages["execute"] = Capsule(JaxflashCudaLaunch);
+  cuda["jaxflash_cuda_launch"] = stages;
+#endif
+  module.attr("cpu_handlers") = cpu;
+  module.attr("cuda_handlers") = cuda;
+}

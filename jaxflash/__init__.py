@@ -1,0 +1,10 @@
+"""Exact, fused attention for JAX."""
+
+import pkgutil
+
+# Python started in a checkout finds these sources first, and the extension in the installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jaxflash._attention import dot_product_attention
+
+__all__ = ["dot_product_attention"]

@@ -1,0 +1,1 @@
+"""Lowers attention to launch lists for NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Turns a kernel description into a cubin."""
