@@ -1,0 +1,25 @@
+// The kernels, compiled once for each instruction set, and the choice among them.
+#pragma once
+
+#include "cpu/call.h"
+#include "cpu/schedule.h"
+#include "cpu/task_queue.h"
+
+namespace jaxflash::cpu {
+
+// Each function runs tasks until the queue is empty.
+struct Kernels {
+  void (*forward)(const ForwardCall&, const ForwardSchedule&, TaskQueue&);
+  void (*backward)(const BackwardCall&, const BackwardSchedule&, TaskQueue&);
+};
+
+extern const Kernels kBaselineKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels, kAvx512Kernels;
+#endif
+
+// The widest that this processor runs and JAXFLASH_CPU_ISA allows. The choice is made once, because
+// a backward has to round its scores as the forward did.
+const Kernels& best_kernels();
+
+}  // namespace jaxflash::cpu

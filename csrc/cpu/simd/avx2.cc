@@ -1,0 +1,25 @@
+// The kernels for x86-64 processors with AVX2 and FMA.
+#ifdef __x86_64__
+
+#include "cpu/simd/target.h"
+
+JF_BEGIN_TARGET("avx2,fma")
+
+namespace jaxflash::cpu {
+namespace {
+
+constexpr int kVectorBytes = 32, kStripVectors = 2;
+
+__m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+__m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
+
+}  // namespace
+}  // namespace jaxflash::cpu
+
+#include "cpu/simd/kernels.h"
+
+JF_END_TARGET
+
+const jaxflash::cpu::Kernels jaxflash::cpu::kAvx2Kernels = kKernels;
+
+#endif

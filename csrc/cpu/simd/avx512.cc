@@ -1,0 +1,25 @@
+// The kernels for x86-64 processors with AVX-512.
+#ifdef __x86_64__
+
+#include "cpu/simd/target.h"
+
+JF_BEGIN_TARGET("avx2,fma,avx512f")
+
+namespace jaxflash::cpu {
+namespace {
+
+constexpr int kVectorBytes = 64, kStripVectors = 4;
+
+__m512 multiply_add(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
+__m512d multiply_add(__m512d a, __m512d b, __m512d c) { return _mm512_fmadd_pd(a, b, c); }
+
+}  // namespace
+}  // namespace jaxflash::cpu
+
+#include "cpu/simd/kernels.h"
+
+JF_END_TARGET
+
+const jaxflash::cpu::Kernels jaxflash::cpu::kAvx512Kernels = kKernels;
+
+#endif

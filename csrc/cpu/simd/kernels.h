@@ -1,0 +1,33 @@
+// The entry points for one instruction set. The including file first defines:
+//   kVectorBytes   the width of a register
+//   kStripVectors  how many registers wide a product's block of sums is
+//   multiply_add   a * b + c on vectors of floats and of doubles
+#pragma once
+
+#include "cpu/simd/backward.h"
+#include "cpu/simd/forward.h"
+
+namespace jaxflash::cpu {
+namespace {
+
+template <class Worker, class Call, class Schedule>
+void drain(const Call& call, const Schedule& schedule, TaskQueue& queue) {
+  Worker worker(call);
+  for (TaskQueue::Claim tasks; queue.claim(tasks);) {
+    for (int64_t index = tasks.begin; index < tasks.end; ++index) worker.run(schedule.task(index));
+  }
+}
+
+template <template <class> class Worker, class Call, class Schedule>
+void run_tasks(const Call& call, const Schedule& schedule, TaskQueue& queue) {
+  if (call.inputs.query.dtype == Dtype::kFloat64) {
+    drain<Worker<double>>(call, schedule, queue);
+  } else {
+    drain<Worker<float>>(call, schedule, queue);
+  }
+}
+
+constexpr Kernels kKernels{run_tasks<Forward>, run_tasks<Backward>};
+
+}  // namespace
+}  // namespace jaxflash::cpu

@@ -1,0 +1,54 @@
+// The running softmax of one row tile.
+#pragma once
+
+#include "cpu/simd/exp.h"
+#include "cpu/simd/matrix.h"
+
+namespace jaxflash::cpu {
+namespace {
+
+template <class Real>
+struct OnlineSoftmax {
+  Real max[kTileRows];
+  double sum[kTileRows];    // of exp(score - max)
+  Real rescale[kTileRows];  // what the last update did to the weights before it
+
+  // Starting from a finite maximum keeps -inf - -inf out of rows that have seen no key.
+  void reset() {
+    std::fill_n(max, kTileRows, std::numeric_limits<Real>::lowest());
+    std::fill_n(sum, kTileRows, 0.0);
+  }
+
+  // Replaces each score with its weight, exp(score - max).
+  void update(View<Real> scores, int keys, int rows) {
+    for (int row = 0; row < rows; row += kLanes<Real>) {
+      const Vector<Real> old_max = load(max + row);
+      const Vector<Real> new_max = maximum(highest(scores.from(0, row), keys), old_max);
+      Vector<Real> tile_sum{};
+      for (int key = 0; key < keys; ++key) {
+        const Vector<Real> weight = exp_nonpositive<Real>(load(scores[key] + row) - new_max);
+        store(scores[key] + row, weight);
+        tile_sum += weight;
+      }
+      store(max + row, new_max);
+      store(rescale + row, exp_nonpositive<Real>(old_max - new_max));
+      for (int lane = 0; lane < kLanes<Real>; ++lane) {
+        sum[row + lane] = sum[row + lane] * rescale[row + lane] + tile_sum[lane];
+      }
+    }
+  }
+
+ private:
+  static Vector<Real> highest(View<Real> scores, int keys) {
+    // Two chains, so that each comparison need not wait for the last.
+    Vector<Real> even = load(scores[keys - 1]), odd = even;
+    for (int key = 0; key + 1 < keys; key += 2) {
+      even = maximum(load(scores[key]), even);
+      odd = maximum(load(scores[key + 1]), odd);
+    }
+    return maximum(even, odd);
+  }
+};
+
+}  // namespace
+}  // namespace jaxflash::cpu
