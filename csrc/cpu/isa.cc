@@ -22,7 +22,8 @@ Isa widest_allowed() {
 const Kernels& widest_supported([[maybe_unused]] Isa limit) {
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (limit >= Isa::kAvx512 && has_avx2 && __builtin_cpu_supports("avx512f")) return kAvx512Kernels;
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+  if (limit >= Isa::kAvx512 && has_avx2 && has_avx512) return kAvx512Kernels;
   if (limit >= Isa::kAvx2 && has_avx2) return kAvx2Kernels;
 #endif
   return kBaselineKernels;

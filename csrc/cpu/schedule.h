@@ -13,8 +13,8 @@ namespace jaxflash::cpu {
 
 constexpr int kTileRows = 64, kTileKeys = 128;
 
-// The most row tiles that share one copy of a key tile. They should fit in the L2 cache together.
-constexpr int kForwardBlockTiles = 4, kBackwardBlockTiles = 2;
+// The most row tiles that share one copy of a key tile. More would spill out of the L2 cache.
+constexpr int kForwardBlockTiles = 8, kBackwardBlockTiles = 4;
 
 struct RowSpan {
   int64_t begin, end;

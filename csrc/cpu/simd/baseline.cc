@@ -11,6 +11,12 @@ V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
 
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+
+Doubles widen_low(Floats x) { return Doubles{x[0], x[1]}; }
+Doubles widen_high(Floats x) { return Doubles{x[2], x[3]}; }
+
 }  // namespace
 }  // namespace jaxflash::cpu
 

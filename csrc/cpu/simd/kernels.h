@@ -2,6 +2,7 @@
 //   kVectorBytes   the width of a register
 //   kStripVectors  how many registers wide a product's block of sums is
 //   multiply_add   a * b + c on vectors of floats and of doubles
+//   widen_low      the first half of a vector of floats, as doubles; widen_high, the second
 #pragma once
 
 #include "cpu/simd/backward.h"

@@ -6,6 +6,8 @@
 namespace jaxflash::cpu {
 namespace {
 
+constexpr int kCacheLineBytes = 64;
+
 template <class T>
 struct View {
   T* data;
@@ -33,7 +35,7 @@ class Matrix : public View<T> {
   void clear(int64_t rows) {
     const size_t bytes = rows * this->stride * sizeof(T);
     if (rows > rows_) {
-      void* larger = ::operator new(bytes, std::align_val_t{kLineBytes});
+      void* larger = ::operator new(bytes, std::align_val_t{kCacheLineBytes});
       release();
       this->data = static_cast<T*>(larger);
       rows_ = rows;
@@ -42,11 +44,11 @@ class Matrix : public View<T> {
   }
 
  private:
-  static constexpr int kLineBytes = 64, kLineColumns = kLineBytes / sizeof(T);
+  static constexpr int kLineColumns = kCacheLineBytes / sizeof(T);
   // Even a matrix of doubles must take the widest vector of floats.
-  static constexpr int kPaddedColumns = kLineBytes / sizeof(float);
+  static constexpr int kPaddedColumns = kCacheLineBytes / sizeof(float);
 
-  void release() { ::operator delete(this->data, std::align_val_t{kLineBytes}); }
+  void release() { ::operator delete(this->data, std::align_val_t{kCacheLineBytes}); }
 
   int64_t rows_ = 0;
 };

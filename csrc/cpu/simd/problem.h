@@ -39,6 +39,17 @@ void with_elements(const Tensor& tensor, Action action) {
   action(static_cast<Real*>(tensor.data));
 }
 
+template <class Element>
+void prefetch(const Element* elements, int count) {
+  for (int i = 0; i < count; i += kCacheLineBytes / sizeof(Element))
+    __builtin_prefetch(elements + i);
+}
+
+template <class Element, class Real>
+void convert(const Element* from, int count, Real* to) {
+  for (int i = 0; i < count; ++i) to[i] = from[i];
+}
+
 template <class Real>
 class Problem {
  public:
@@ -71,13 +82,13 @@ class Problem {
   }
 
   void load_rows(const Tensor& tensor, const RowTile& tile, View<Real> to) const {
-    for (int row = 0; row < tile.size; ++row) read(tensor, row_offset(tensor, tile, row), to[row]);
+    read(tensor, tile.size, [&](int row) { return row_offset(tensor, tile, row); }, to);
   }
 
   void load_keys(const Tensor& tensor, Span keys, View<Real> to) const {
-    for (int key = keys.begin; key < keys.end; ++key) {
-      read(tensor, tensor.offset(batch_, key, key_head_), to[key - keys.begin]);
-    }
+    const int64_t first = tensor.offset(batch_, keys.begin, key_head_);
+    const int64_t stride = tensor.position_stride;
+    read(tensor, keys.size(), [=](int key) { return first + key * stride; }, to);
   }
 
   void store_row(const double* totals, double factor, const Tensor& tensor, const RowTile& tile,
@@ -96,9 +107,15 @@ class Problem {
     return tensor.offset(batch_, tile.positions[row], tile.heads[row]);
   }
 
-  static void read(const Tensor& tensor, int64_t offset, Real* to) {
-    with_elements<Real>(tensor, [offset, to, channels = tensor.channels](const auto* elements) {
-      for (int i = 0; i < channels; ++i) to[i] = elements[offset + i];
+  template <class Offset>
+  static void read(const Tensor& tensor, int rows, Offset offset_of, View<Real> to) {
+    // The rows of one head lie too far apart for the processor to fetch them ahead by itself.
+    constexpr int kRowsAhead = 8;
+    with_elements<Real>(tensor, [=, channels = tensor.channels](const auto* elements) {
+      for (int row = 0; row < rows; ++row) {
+        if (row + kRowsAhead < rows) prefetch(elements + offset_of(row + kRowsAhead), channels);
+        convert(elements + offset_of(row), channels, to[row]);
+      }
     });
   }
 

@@ -43,13 +43,12 @@ struct AddToTotals {
   View<double> totals;
 
   void operator()(int row, int column, Vector<Real> sums) const {
-    typedef double Wide __attribute__((vector_size(kLanes<Real> * sizeof(double))));
-    const Wide wide = __builtin_convertvector(sums, Wide);
-    const auto* parts = reinterpret_cast<const double*>(&wide);
     double* to = totals[row] + column;
-    JF_UNROLL_FULLY
-    for (int lane = 0; lane < kLanes<Real>; lane += kLanes<double>) {
-      store(to + lane, load(to + lane) + load(parts + lane));
+    if constexpr (std::is_same_v<Real, double>) {
+      store(to, load(to) + sums);
+    } else {
+      store(to, load(to) + widen_low(sums));
+      store(to + kLanes<double>, load(to + kLanes<double>) + widen_high(sums));
     }
   }
 };
