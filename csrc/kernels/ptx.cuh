@@ -1,0 +1,93 @@
+// Wrappers for the instructions that every GPU from sm80 on has.
+#pragma once
+
+#include "params.h"
+
+#define JF_UNROLL _Pragma("unroll")
+
+namespace jaxflash {
+
+constexpr u32 kAllLanes = ~0u;
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+constexpr float kLowest = -3.4028234663852886e38f;
+
+JF_INLINE float infinity() { return __int_as_float(0x7f800000); }
+
+struct Pair {
+  float low, high;
+};
+
+struct Bfloat16 {
+  unsigned short bits;
+
+  static JF_INLINE u32 pack(float low, float high) {
+    u32 packed;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+  }
+  static JF_INLINE Pair unpack(u32 packed) {
+    return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
+  }
+};
+
+struct Float16 {
+  unsigned short bits;
+
+  static JF_INLINE u32 pack(float low, float high) {
+    u32 packed;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+  }
+  static JF_INLINE Pair unpack(u32 packed) {
+    Pair pair;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(pair.low), "=f"(pair.high)
+        : "r"(packed));
+    return pair;
+  }
+};
+
+JF_INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JF_INLINE int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes hold one value, so that it may live in a uniform register.
+template <class T>
+JF_INLINE T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+template <class Shared>
+JF_INLINE Shared& shared_storage() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return *reinterpret_cast<Shared*>(dynamic_shared);
+}
+
+JF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+JF_INLINE void load_matrices(u32* matrices, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
+JF_INLINE u32 transpose_matrix(u32 matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+JF_INLINE u32 load_acquire(const u32* address) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+JF_INLINE void increment_release(u32* address) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+}
+
+}  // namespace jaxflash

@@ -1,0 +1,37 @@
+// The order in which persistent blocks claim work. One item is one tile of one head.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace jaxflash {
+
+struct WorkItem {
+  int head;  // counted over the whole batch
+  int rank;  // which of its tiles: 0 should be the one with the most work
+};
+
+// Heads go by in sections, and within a section rank 0 of every head comes first. Small sections
+// keep the operands in L2. The last one is large enough that the launch ends on short items.
+struct WorkOrder {
+  u32 heads, tiles;
+  bool spread_ranks;  // make every section large, so that a head's tiles start well apart
+
+  JF_INLINE u32 size() const { return heads * tiles; }
+
+  JF_INLINE WorkItem operator[](u32 index) const {
+    const u32 large = (2 * gridDim.x + tiles - 1) / tiles;
+    const u32 last_start = heads > large ? heads - large : 0;
+    const u32 section = spread_ranks ? (gridDim.x + tiles - 1) / tiles : 1;
+    const u32 slot = index / tiles;
+    const u32 start = slot >= last_start ? last_start : slot - slot % section;
+    const u32 width = slot >= last_start ? heads - last_start : min(section, last_start - start);
+    const u32 within = index - start * tiles;
+    return {int(start + within % width), int(within / width)};
+  }
+};
+
+// Items are claimed in order, by running blocks only. So waiting for an earlier item is safe, and
+// a block that starts late, because another kernel holds its multiprocessor, delays nothing.
+JF_INLINE u32 claim(u32* zeroed_counter) { return atomicAdd(zeroed_counter, 1); }
+
+}  // namespace jaxflash

@@ -1,0 +1,145 @@
+// The backward step for head sizes above 128, where one group cannot hold 64 keys' dk and dv.
+//
+// Each group computes the scores of half the keys, and shares them through shared memory:
+//   scores = q k^T            d_probs = d_out v^T
+// Then each takes every other panel of 64 channels, over all the keys:
+//   dv^T += d_out^T probs     dk^T += q^T d_scores     dq^T = k^T d_scores^T
+#pragma once
+
+#include "sm90/dq_writer.cuh"
+
+namespace jaxflash::sm90 {
+
+template <class Config>
+struct WideExchange {
+  MatrixTile<Config::kTileQ, Config::kTileKv> probs, d_scores;
+};
+
+template <class Config>
+using WideShared = BackwardShared<Config, WideExchange<Config>>;
+
+// Panels kFirst, kFirst + 2 and so on of a gradient with kChannels channels: two, one or none.
+template <int kChannels, int kFirst, int kKeys>
+struct OwnPanels {
+  static constexpr int kCount = (ceil_div(kChannels, kPanelCols) - kFirst + 1) / 2;
+  Fragment<kKeys> panels[greater(kCount, 1)];
+
+  JF_INLINE void clear() {
+    JF_UNROLL for (int i = 0; i < kCount; ++i) panels[i].clear();
+  }
+
+  template <int kQueries, class Tile, class Weights>
+  JF_INLINE void start_adding(const Tile& tile, const Weights& weights) {
+    JF_UNROLL for (int i = 0; i < kCount; ++i) {
+      start_product<kQueries, kAdd>(panels[i], tile.summed_along_rows(kFirst + 2 * i),
+                                    weights.summed_along_rows());
+    }
+  }
+
+  template <class T>
+  JF_INLINE void write(Rows<T> rows, int first_key, int warp_channel, float scale) {
+    JF_UNROLL for (int i = 0; i < kCount; ++i) {
+      panels[i].scale(scale);
+      store_channels<kChannels>(panels[i], rows, first_key,
+                                (kFirst + 2 * i) * kPanelCols + warp_channel);
+    }
+  }
+};
+
+template <int kChannels, int kFirst, int kKeys>
+JF_INLINE void pin(OwnPanels<kChannels, kFirst, kKeys>& own) {
+  JF_UNROLL for (int i = 0; i < own.kCount; ++i) pin(own.panels[i]);
+}
+
+template <class Config, int kGroup>
+struct WideGroup {
+  using Element = typename Config::Element;
+  static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv, kOwnKeys = kTileKv / 2;
+  static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
+  static_assert(kTileQ == 64 && kHeadDim <= 4 * kPanelCols);
+
+  WideShared<Config>& shared;
+  const int warp;
+  const int warp_row = warp % kGroupWarps * 16;
+  // With an odd number of panels, each group has the larger share of one gradient.
+  OwnPanels<kHeadDim, 1 - kGroup, kTileKv> dk;
+  OwnPanels<kValueDim, kGroup, kTileKv> dv;
+
+  JF_INLINE void clear() { dk.clear(), dv.clear(); }
+  JF_INLINE void begin() {}
+
+  JF_INLINE void share_scores(const BackwardStep<Config>& step, DqWriter<Config>& dq_writer) {
+    const u32 count = step.count;
+    const auto& q = shared.q[shared.q_ring.stage(count)];
+    const auto& terms = shared.terms[shared.q_ring.stage(count)];
+    const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
+    auto& exchange = shared.exchange[count % 2];
+    constexpr int kFirstKey = kGroup * kOwnKeys;
+    Fragment<kOwnKeys> scores, d_scores;
+    PackedFragment<Element, kOwnKeys> packed;
+
+    shared.q_ring.wait(count);
+    start_product<kHeadDim, kOverwrite>(scores, q.summed_along_columns(),
+                                        shared.k[0].summed_along_columns(kFirstKey));
+    shared.d_out_ring.wait(count);
+    start_product<kValueDim, kOverwrite>(d_scores, d_out.summed_along_columns(),
+                                         shared.v[0].summed_along_columns(kFirstKey));
+
+    await_products<1>(scores);
+    apply_options<false>(scores, step.score, step.mask, step.first_query + warp_row,
+                         step.first_key + kFirstKey);
+    terms.template to_probabilities<false>(scores, step.score.factor(), warp_row);
+    packed.pack(scores);
+    exchange.probs.store(packed, warp_row, kFirstKey);
+
+    if (Config::kLateWait) shared.d_out_ring.wait(count);
+    await_products<0>(d_scores);
+    shared.v_ring.release(step.key_use, step.is_last);
+    terms.template to_score_gradients<false>(d_scores, scores, warp_row);
+    packed.pack(d_scores);
+    exchange.d_scores.store(packed, warp_row, kFirstKey);
+    shared.send_exchange(count);
+    dq_writer.pass_turn();
+    dq_writer.await_turn(step);
+  }
+
+  // Computes one panel of dq, and adds it to global memory while gradient += tile^T weights runs.
+  template <int kPanel, class Gradient, class Tile, class Weights>
+  JF_INLINE void add_dq_under(Gradient& gradient, const Tile& tile, const Weights& weights,
+                              const BackwardStep<Config>& step, DqWriter<Config>& dq_writer) {
+    if constexpr (kPanel * kPanelCols < kHeadDim) {
+      Fragment<kTileQ> dq;
+      const auto& d_scores = shared.exchange[step.count % 2].d_scores;
+      start_product<kTileKv, kOverwrite>(dq, shared.k[0].summed_along_rows(kPanel),
+                                         d_scores.summed_along_columns());
+      gradient.template start_adding<kTileQ>(tile, weights);
+      await_products<Gradient::kCount>(dq);
+      dq_writer.add(dq, step, kPanel * kPanelCols + warp_row, 0);
+    } else {
+      gradient.template start_adding<kTileQ>(tile, weights);
+    }
+    await_products<0>(gradient);
+  }
+
+  JF_INLINE void run(const BackwardStep<Config>& step, DqWriter<Config>& dq_writer) {
+    share_scores(step, dq_writer);
+    const u32 count = step.count;
+    const auto& exchange = shared.exchange[count % 2];
+    const auto& q = shared.q[shared.q_ring.stage(count)];
+    const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
+    shared.await_exchange(count);
+    add_dq_under<kGroup>(dv, d_out, exchange.probs, step, dq_writer);
+    shared.d_out_ring.release(count);
+    add_dq_under<kGroup + 2>(dk, q, exchange.d_scores, step, dq_writer);
+    shared.k_ring.release(step.key_use, step.is_last);
+    shared.q_ring.release(count);
+  }
+
+  template <class T>
+  JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale) {
+    dv.write(dv_rows, first_key, warp_row, 1.f);
+    dk.write(dk_rows, first_key, warp_row, scale);
+  }
+};
+
+}  // namespace jaxflash::sm90

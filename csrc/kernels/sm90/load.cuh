@@ -1,0 +1,60 @@
+// Copies by the tensor memory accelerator, each issued by one thread.
+#pragma once
+
+#include "sm90/pipeline.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxflash::sm90 {
+
+// Where a tile starts. Rows outside the sequence, before or after it, load as zeros.
+struct Corner {
+  int batch, head, row;
+};
+
+// The caller tells `full` to expect sizeof(to) bytes.
+template <int kRows, int kCols>
+JF_INLINE void start_load(PanelTile<kRows, kCols>& to, const TensorMap& map, Corner from,
+                          Barrier& full) {
+  JF_UNROLL for (int panel = 0; panel < to.kPanels; ++panel) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to.panels[panel])),
+        "l"(&map), "r"(shared_address(&full)), "r"(panel * kPanelCols), "r"(from.row),
+        "r"(from.head), "r"(from.batch)
+        : "memory");
+  }
+}
+
+template <class T>
+JF_INLINE void start_load(T& to, const T* from, Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&to)),
+      "l"(from), "n"(sizeof(T)), "r"(shared_address(&full))
+      : "memory");
+}
+
+// Fills the next stage of a ring that holds nothing else.
+template <class Tile, int kStages>
+JF_INLINE void load_stage(Tile (&stages)[kStages], Ring<kStages>& ring, u32 use,
+                          const TensorMap& map, Corner from) {
+  Barrier& full = ring.acquire(use);
+  full.arrive_expecting(sizeof(Tile));
+  start_load(stages[ring.stage(use)], map, from, full);
+}
+
+// Brings a tile into L2 while its place in shared memory is still in use.
+template <class Tile>
+JF_INLINE void prefetch(const TensorMap& map, Corner from) {
+  JF_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(panel * kPanelCols), "r"(from.row), "r"(from.head), "r"(from.batch)
+                 : "memory");
+  }
+}
+
+JF_INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+}  // namespace jaxflash::sm90

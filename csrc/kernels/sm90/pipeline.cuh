@@ -1,0 +1,144 @@
+// How the warps of a block divide the work and hand data to each other.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace jaxflash::sm90 {
+
+constexpr int kSharedLimit = 227 * 1024;
+constexpr int kGroupThreads = 128, kGroupWarps = 4;
+
+// Warpgroup 0 only loads, and gives its registers to the others. The totals must fit what the
+// launch allocated, or the consumers wait for ever.
+template <int kConsumerGroups>
+struct Registers {
+  static constexpr int kAtLaunch = 512 / (kConsumerGroups + 1) / 8 * 8;
+  static constexpr int kConsumer = (kAtLaunch * (kConsumerGroups + 1) - 24) / kConsumerGroups / 8 * 8;
+  static constexpr int kProducer = kAtLaunch * (kConsumerGroups + 1) - kConsumer * kConsumerGroups;
+
+  static JF_INLINE void become_producer() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducer));
+  }
+  static JF_INLINE void become_consumer() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumer));
+  }
+};
+
+// True in one lane. Unlike a test of the lane's number, this lets the code that it guards keep its
+// values in uniform registers, of which the producers have more than ordinary ones.
+JF_INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+JF_INLINE void fence_for_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+struct Barrier {
+  u64 state;
+
+  JF_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  JF_INLINE void arrive(bool condition = true) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::
+                     "r"(shared_address(this)),
+                 "r"(int(condition))
+                 : "memory");
+  }
+  JF_INLINE void arrive_expecting(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+  // One arrival for the whole warp, after all its lanes' reads and writes.
+  JF_INLINE void arrive_as_warp() {
+    __syncwarp();
+    arrive(lane_index() == 0);
+  }
+  JF_INLINE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "@!p bra again;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+JF_INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+}
+
+// The barriers of a ring of buffers. Both sides count its uses from the start of the kernel.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  static JF_INLINE u32 stage(u32 use) { return use % kStages; }
+
+  JF_INLINE void init(int readers) {
+    JF_UNROLL for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(readers);
+  }
+  // Waits until the stage is free, and returns the barrier on which to announce its contents.
+  JF_INLINE Barrier& acquire(u32 use) {
+    empty[stage(use)].wait(use / kStages % 2 ^ 1);
+    return full[stage(use)];
+  }
+  JF_INLINE void wait(u32 use) { full[stage(use)].wait(use / kStages % 2); }
+  // One arrival for a warpgroup whose last product on this stage has completed.
+  JF_INLINE void release(u32 use, bool condition = true) {
+    empty[stage(use)].arrive(condition && threadIdx.x % kGroupThreads == 0);
+  }
+};
+
+// Carries claimed work from the warp that claims it to all the others.
+template <class Work>
+struct WorkQueue {
+  static constexpr int kSlots = 4;
+  Ring<kSlots> ring;
+  Work slots[kSlots];
+
+  JF_INLINE void push(u32 round, const Work& work) {
+    Barrier& full = ring.acquire(round);
+    slots[ring.stage(round)] = work;
+    full.arrive();
+  }
+  // Readers keep the slot until they have finished its work, which spares them the registers.
+  JF_INLINE const Work& operator[](u32 round) const { return slots[ring.stage(round)]; }
+  JF_INLINE const Work& wait(u32 round) {
+    ring.wait(round);
+    return (*this)[round];
+  }
+  JF_INLINE Barrier& done(u32 round) { return ring.empty[ring.stage(round)]; }
+
+  // For a reader that is one thread.
+  template <class Body>
+  JF_INLINE void for_each(Body body) {
+    for (u32 round = 0; !wait(round).is_end; ++round) {
+      body((*this)[round], round);
+      done(round).arrive();
+    }
+  }
+};
+
+// Lets warpgroups issue their products in turn, so that one's softmax runs under another's products.
+template <int kGroups>
+struct Turns {
+  int group;
+
+  JF_INLINE void start() const {
+    if (group == kGroups - 1) pass();
+  }
+  JF_INLINE void wait() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+  JF_INLINE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(group == kGroups - 1 ? 1 : 2 + group) : "memory");
+  }
+};
+
+}  // namespace jaxflash::sm90

@@ -1,0 +1,165 @@
+// Tiles in shared memory, and warpgroup products over them and over registers.
+#pragma once
+
+#include "tile.cuh"
+#include "sm90/wgmma_instructions.cuh"  // generated: Wgmma<n> for the element type in use
+
+namespace jaxflash::sm90 {
+
+// Where the tensor cores find an operand. One instruction reduces over 16 elements, and
+// Layout::step(n) is the offset in bytes of the nth such step.
+template <class Layout>
+struct Operand {
+  static constexpr int kTransposed = Layout::kTransposed;
+  u32 low_word;
+
+  JF_INLINE explicit Operand(u32 address)
+      : low_word(address / 16 + (Layout::kLeadingBytes / 16 << 16)) {}
+
+  // Volatile, or the compiler would keep every step's descriptor in registers across the loop.
+  JF_INLINE u64 descriptor(int step) const {
+    constexpr u32 kHighWord = Layout::kStrideBytes / 16 | u32(Layout::kSwizzled) << 30;
+    u64 bits;
+    asm volatile("{.reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3};}"
+                 : "=l"(bits)
+                 : "r"(low_word), "r"(Layout::step(step) / 16), "n"(kHighWord));
+    return bits;
+  }
+};
+
+constexpr int kPanelCols = 64, kPanelRowBytes = 128;
+
+// 16-bit elements as the copy engine writes them: panels of 64 columns with the 128-byte swizzle.
+// Columns past kCols are zero.
+template <int kRows, int kCols>
+struct alignas(1024) PanelTile {
+  static constexpr int kPanels = ceil_div(kCols, kPanelCols), kPanelBytes = kRows * kPanelRowBytes;
+  char panels[kPanels][kPanelBytes];
+
+  struct AlongColumns {
+    static constexpr int kTransposed = 0, kSwizzled = 1, kLeadingBytes = 16, kStrideBytes = 1024;
+    static JF_INLINE constexpr int step(int n) { return n / 4 * kPanelBytes + n % 4 * 32; }
+  };
+  struct AlongRows {
+    static constexpr int kTransposed = 1, kSwizzled = 1;
+    static constexpr int kLeadingBytes = kPanelBytes, kStrideBytes = 1024;
+    static JF_INLINE constexpr int step(int n) { return n * 16 * kPanelRowBytes; }
+  };
+
+  JF_INLINE Operand<AlongColumns> summed_along_columns(int first_row = 0) const {
+    return Operand<AlongColumns>(shared_address(this) + first_row * kPanelRowBytes);
+  }
+  JF_INLINE Operand<AlongRows> summed_along_rows(int first_panel = 0) const {
+    return Operand<AlongRows>(shared_address(this) + first_panel * kPanelBytes);
+  }
+
+  template <class Element, int kDepth>
+  JF_INLINE void load(PackedFragment<Element, kDepth>& to, int first_row) const {
+    const int row = first_row + lane_index() % 16;
+    JF_UNROLL for (int n = 0; n < kDepth / 16; ++n) {
+      const int chunk = (n % 4 * 2 + lane_index() / 16) ^ row % 8;
+      load_matrices(to.x + 4 * n,
+                    shared_address(this) + n / 4 * kPanelBytes + row * kPanelRowBytes + 16 * chunk);
+    }
+  }
+};
+
+// Stores two or four 8 x 8 matrices. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.
+template <int kCount>
+JF_INLINE void store_matrices(u32 address, const u32* matrices) {
+  if constexpr (kCount == 4) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address),
+                 "r"(matrices[0]), "r"(matrices[1])
+                 : "memory");
+  }
+}
+
+// 16-bit elements as registers write them: 8 x 8 matrices of 128 bytes, in row-major order. This
+// needs no swizzle, and no padding for any width.
+template <int kRows, int kCols>
+struct alignas(128) MatrixTile {
+  static constexpr int kMatrixBytes = 128, kBandBytes = kCols / 8 * kMatrixBytes;
+  char bands[kRows / 8][kBandBytes];
+
+  struct AlongColumns {
+    static constexpr int kTransposed = 0, kSwizzled = 0;
+    static constexpr int kLeadingBytes = kMatrixBytes, kStrideBytes = kBandBytes;
+    static JF_INLINE constexpr int step(int n) { return 2 * n * kMatrixBytes; }
+  };
+  struct AlongRows {
+    static constexpr int kTransposed = 1, kSwizzled = 0;
+    static constexpr int kLeadingBytes = kBandBytes, kStrideBytes = kMatrixBytes;
+    static JF_INLINE constexpr int step(int n) { return 2 * n * kBandBytes; }
+  };
+
+  JF_INLINE Operand<AlongColumns> summed_along_columns() const {
+    return Operand<AlongColumns>(shared_address(this));
+  }
+  JF_INLINE Operand<AlongRows> summed_along_rows(int first_col = 0) const {
+    return Operand<AlongRows>(shared_address(this) + first_col / 8 * kMatrixBytes);
+  }
+
+  template <class Element, int kWidth>
+  JF_INLINE void store(const PackedFragment<Element, kWidth>& from, int first_row, int first_col) {
+    const int lane = lane_index();
+    const u32 address = shared_address(this) + (first_row / 8 + lane / 8 % 2) * kBandBytes +
+                        (first_col / 8 + lane / 16) * kMatrixBytes + lane % 8 * 16;
+    JF_UNROLL for (int n = 0; n < kWidth / 16; ++n) {
+      store_matrices<4>(address + 2 * n * kMatrixBytes, from.x + 4 * n);
+    }
+    if constexpr (kWidth % 16 != 0) {
+      store_matrices<2>(address + kWidth / 16 * 2 * kMatrixBytes, from.x + kWidth / 16 * 4);
+    }
+  }
+};
+
+// Keeps the compiler from moving register accesses across a product's start or end. If it did,
+// ptxas would serialise every product.
+template <int kCols>
+JF_INLINE void pin(Fragment<kCols>& tile) {
+  JF_UNROLL for (int i = 0; i < tile.kSize; ++i) asm volatile("" : "+f"(tile.x[i])::"memory");
+}
+
+template <class Element, int kCols>
+JF_INLINE void pin(PackedFragment<Element, kCols>& tile) {
+  JF_UNROLL for (int i = 0; i < tile.kSize; ++i) asm volatile("" : "+r"(tile.x[i])::"memory");
+}
+
+template <class Tile, int kCount>
+JF_INLINE void pin(Tile (&tiles)[kCount]) {
+  JF_UNROLL for (int i = 0; i < kCount; ++i) pin(tiles[i]);
+}
+
+enum Accumulate { kOverwrite, kAdd };
+
+// Starts to (+)= left * right, summing over kDepth elements, as one group of asynchronous products.
+template <int kDepth, Accumulate kMode, int kCols, class Left, class Right>
+JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
+  constexpr bool kLeftInRegisters = requires { left.x; };
+  if constexpr (kMode == kAdd) pin(to);
+  if constexpr (kLeftInRegisters) pin(left);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  JF_UNROLL for (int n = 0; n < ceil_div(kDepth, 16); ++n) {
+    const bool add = kMode == kAdd || n > 0;
+    if constexpr (kLeftInRegisters) {
+      Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.x + 4 * n, right.descriptor(n), add);
+    } else {
+      Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(to.x, left.descriptor(n),
+                                                                        right.descriptor(n), add);
+    }
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the newest kInFlight products. `freed` are the registers that this releases.
+template <int kInFlight, class... Tiles>
+JF_INLINE void await_products(Tiles&... freed) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kInFlight) : "memory");
+  (pin(freed), ...);
+}
+
+}  // namespace jaxflash::sm90

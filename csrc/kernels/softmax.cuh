@@ -1,0 +1,125 @@
+// From a tile of query-key products to probabilities, in both passes.
+#pragma once
+
+#include "tile.cuh"
+
+namespace jaxflash {
+
+// Normally one fused multiply-add scales a product and subtracts the row's maximum. That rounds
+// the maximum but not the product, an error that grows with the scores until the exponential
+// overflows. Beyond this size, kernels round the score first and subtract exactly.
+constexpr float kLargeScore = 256.f;
+
+JF_INLINE float exact_difference(float product, float factor, float max) {
+  return __fmul_rn(product, factor) - max;
+}
+
+// Applies the score's rewrite and the mask to a warp's tile, if either has anything to do. With
+// kTransposed, rows are keys and columns are queries.
+template <bool kTransposed, int kCols, class Score, class Mask>
+JF_INLINE void apply_options(Fragment<kCols>& products, const Score& score, const Mask& mask,
+                             int first_query, int first_key) {
+  const Span queries = {first_query, first_query + (kTransposed ? kCols : 16)};
+  const Span keys = {first_key, first_key + (kTransposed ? 16 : kCols)};
+  if (!score.rewrites() && mask.is_full(queries, keys)) return;
+  if (score.rewrites()) {
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) products[i] = score.rewrite(products[i]);
+  }
+  JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+    const int query = first_query + (kTransposed ? products.col(i) : products.row(i));
+    const int key = first_key + (kTransposed ? products.row(i) : products.col(i));
+    products[i] = mask.visible(query, key) ? products[i] : -infinity();
+  }
+}
+
+// The running softmax of a thread's two rows.
+struct OnlineSoftmax {
+  // A finite start keeps max - max at zero for a row that has seen no key.
+  float max[2] = {kLowest, kLowest};
+  float sum[2] = {0.f, 0.f};  // of this thread's columns only, until finish()
+  float shrink[2];            // what the last update asks of the output so far
+
+  // Replaces products with exp(score - max).
+  template <int kCols>
+  JF_INLINE void update(Fragment<kCols>& products, float factor) {
+    float peak[2] = {products[0], products[2]};
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      peak[products.half(i)] = fmaxf(peak[products.half(i)], products[i]);
+    }
+    float slope = factor * kLog2E, offset[2];
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      const float next = fmaxf(max[r], __fmul_rn(max_over_row(peak[r]), factor));
+      shrink[r] = fast_exp2((max[r] - next) * kLog2E);
+      sum[r] *= shrink[r];
+      max[r] = next;
+      offset[r] = next * kLog2E;
+    }
+    if (__any_sync(kAllLanes, fmaxf(fabsf(max[0]), fabsf(max[1])) > kLargeScore)) {
+      JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+        products[i] = exact_difference(products[i], factor, max[products.half(i)]);
+      }
+      slope = kLog2E;
+      offset[0] = offset[1] = 0.f;
+    }
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      products[i] = fast_exp2(fmaf(products[i], slope, -offset[products.half(i)]));
+      sum[products.half(i)] += products[i];
+    }
+  }
+
+  // Writes the rows' statistics, and gives the factors that normalise the output.
+  JF_INLINE void finish(Rows<RowStats> stats, int first_query, float (&normalisers)[2]) const {
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      const float total = sum_over_row(sum[r]);
+      normalisers[r] = total == 0.f ? 0.f : __fdividef(1.f, total);
+      const int query = first_query + Fragment<8>::row_of_half(r);
+      if (lane_index() % 4 == 0 && stats.has(query)) {
+        *stats.at(query, 0) = {max[r], __log2f(total) * kLn2};
+      }
+    }
+  }
+};
+
+// What the backward pass needs to know about a tile of queries.
+template <int kQueries>
+struct alignas(16) RowTerms {
+  // The log2 of the softmax's denominator: infinite for a row that is empty or past the end. In a
+  // tile with large scores it leaves the maximum out.
+  float offset[kQueries];
+  float delta[kQueries];  // sum(d_out * out) - d_lse
+  float max[kQueries];
+  int has_large_scores;
+
+  // In both functions, `first` is the tile's place among these queries.
+  template <bool kTransposed, int kCols>
+  JF_INLINE void to_probabilities(Fragment<kCols>& products, float factor, int first) const {
+    float slope = factor * kLog2E;
+    if (has_large_scores) {
+      JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+        const float top = max[first + query_of<kTransposed, kCols>(i)];
+        products[i] = fminf(exact_difference(products[i], factor, top), 0.f);
+      }
+      slope = kLog2E;
+    }
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      const float subtrahend = offset[first + query_of<kTransposed, kCols>(i)];
+      products[i] = fast_exp2(fmaf(products[i], slope, -subtrahend));
+    }
+  }
+
+  template <bool kTransposed, int kCols>
+  JF_INLINE void to_score_gradients(Fragment<kCols>& d_probs, const Fragment<kCols>& probs,
+                                    int first) const {
+    JF_UNROLL for (int i = 0; i < probs.kSize; ++i) {
+      d_probs[i] = probs[i] * (d_probs[i] - delta[first + query_of<kTransposed, kCols>(i)]);
+    }
+  }
+
+ private:
+  template <bool kTransposed, int kCols>
+  static JF_INLINE int query_of(int i) {
+    return kTransposed ? Fragment<kCols>::col(i) : Fragment<kCols>::row(i);
+  }
+};
+
+}  // namespace jaxflash

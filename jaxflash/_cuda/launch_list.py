@@ -1,0 +1,150 @@
+"""Writes the stack program that csrc/cuda/launch.cc runs.
+
+Sizes and addresses are expressions over the call's buffers, evaluated at each launch.
+"""
+
+import enum
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxflash._jit import build
+from jaxflash._jit.source import Kernel
+
+VERSION = 1
+
+
+class Op(enum.IntEnum):
+    CONSTANT = 0
+    DIMENSION = 1
+    ADDRESS = 2
+    MULTIPROCESSORS = 3
+    ADD = 4
+    MULTIPLY = 5
+    DIVIDE = 6
+    MINIMUM = 7
+    LESS = 8
+    SET_PARAM = 9
+    SET_TENSOR_MAP = 10
+    FILL = 11
+    LAUNCH = 12
+
+
+@dataclass(frozen=True)
+class Expression:
+    words: tuple[int, ...]
+
+    def __add__(self, other: "Value") -> "Expression":
+        return apply(Op.ADD, self, other)
+
+    def __mul__(self, other: "Value") -> "Expression":
+        return apply(Op.MULTIPLY, self, other)
+
+    def __floordiv__(self, other: "Value") -> "Expression":
+        return apply(Op.DIVIDE, self, other)
+
+
+Value: TypeAlias = Expression | int
+
+
+def apply(op: Op, *operands: Value) -> Expression:
+    pushes = (x.words if isinstance(x, Expression) else (Op.CONSTANT, x) for x in operands)
+    return Expression((*(word for push in pushes for word in push), op))
+
+
+MULTIPROCESSORS = apply(Op.MULTIPROCESSORS)
+
+
+class Buffer(NamedTuple):
+    """One of the call's arguments or, numbered after them, one of its results."""
+
+    number: int
+
+    @property
+    def address(self) -> Expression:
+        return apply(Op.ADDRESS, self.number)
+
+    def size(self, axis: int) -> Expression:
+        return apply(Op.DIMENSION, self.number, axis)
+
+
+@dataclass(frozen=True)
+class Int32:
+    """Other numbers and addresses take 64 bits."""
+
+    value: Value
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """16-bit elements with the 128-byte swizzle. Axes are listed from the outermost."""
+
+    address: Value
+    extents: Sequence[Value]
+    byte_strides: Sequence[Value]
+    box: Sequence[int]
+
+
+# cuda.h's CU_TENSOR_MAP_DATA_TYPE_UINT16, SWIZZLE_128B and L2_PROMOTION_L2_128B.
+_TENSOR_MAP_FORMAT = (1, 3, 2)
+
+Params: TypeAlias = Mapping[str, "Value | Int32 | TensorMap | Params"]
+
+
+def _flatten(params: Params, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in params.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+            yield "", None  # every nested struct holds a pointer, so it ends on 8 bytes
+        else:
+            yield prefix + name, value
+
+
+def _set_param(value: Any, end: int) -> tuple[int, int, Expression]:
+    """Places a field after `end` as C++ does. Gives its offset, its size and what writes it."""
+    if isinstance(value, TensorMap):
+        offset = end + -end % 64
+        axes = zip(value.extents, value.byte_strides, value.box, strict=True)
+        operands = [x for axis in axes for x in axis]
+        operands += [len(value.box), value.address, *_TENSOR_MAP_FORMAT, offset]
+        return offset, 128, apply(Op.SET_TENSOR_MAP, *operands)
+    size, value = (4, value.value) if isinstance(value, Int32) else (8, value)
+    offset = end + -end % size
+    return offset, size, apply(Op.SET_PARAM, value, size, offset)
+
+
+@dataclass
+class LaunchList:
+    statements: list[Expression] = field(default_factory=list)
+    kernels: list[tuple[Kernel, dict[str, int]]] = field(default_factory=list)
+
+    def zero(self, buffer: Buffer, size_in_bytes: Value) -> None:
+        self.statements.append(apply(Op.FILL, buffer.address, 0, size_in_bytes))
+
+    def launch(self, kernel: Kernel, blocks: Value, params: Params) -> None:
+        offsets, end = {}, 0
+        for name, value in _flatten(params):
+            if value is None:
+                end += -end % 8
+                continue
+            offsets[name], size, statement = _set_param(value, end)
+            self.statements.append(statement)
+            end = offsets[name] + size
+        self.statements.append(apply(Op.LAUNCH, len(self.kernels), blocks, kernel.threads))
+        self.kernels.append((kernel, offsets))
+
+    def attributes(self, architecture: str) -> dict[str, Any]:
+        """Compiles the kernels, and returns the custom call's attributes."""
+        records = []
+        for kernel, offsets in self.kernels:
+            cubin = build.cubin(kernel, offsets, architecture)
+            digest = hashlib.sha256(b"%d " % kernel.shared_bytes + cubin).hexdigest()
+            lines = (digest, kernel.name, architecture, kernel.shared_bytes, len(cubin))
+            records.append("".join(f"{line}\n" for line in lines).encode() + cubin)
+        words = [word for statement in self.statements for word in statement.words]
+        return dict(
+            version=np.int64(VERSION), kernels=b"".join(records), program=np.array(words, np.int64)
+        )

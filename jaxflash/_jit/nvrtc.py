@@ -1,0 +1,114 @@
+"""Finds NVRTC, and compiles text to a cubin with it."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+# For each CUDA version: the wheel, and where it puts the library.
+WHEELS = {
+    13: ("nvidia-cuda-nvrtc", "nvidia/cu13/lib/libnvrtc.so.13"),
+    12: ("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+}
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str
+
+
+@dataclass(frozen=True)
+class Compiler:
+    path: Path
+    version: str  # known without loading the library, which a cache hit never needs
+
+    def compile(self, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> Compiled:
+        library = _load(self.path)
+        program = ctypes.c_void_p()
+
+        def call(function: str, *arguments: object) -> None:
+            if code := getattr(library, function)(*arguments):
+                raise RuntimeError(f"{function}: {library.nvrtcGetErrorString(code).decode()}")
+
+        def fetch(what: str) -> bytes:
+            size = ctypes.c_size_t()
+            call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+            buffer = ctypes.create_string_buffer(size.value)
+            call(f"nvrtcGet{what}", program, buffer)
+            return buffer.raw
+
+        includes = len(headers), _strings(list(headers.values())), _strings(list(headers))
+        call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", *includes)
+        try:
+            code = library.nvrtcCompileProgram(program, len(flags), _strings(flags))
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if code:
+                raise RuntimeError(
+                    f"NVRTC {self.version} could not compile a jaxflash kernel "
+                    f"({library.nvrtcGetErrorString(code).decode()}).\n\n{log}\nSource:\n{source}"
+                )
+            return Compiled(fetch("CUBIN"), log)
+        finally:
+            library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+@functools.cache
+def _load(path: Path) -> ctypes.CDLL:
+    try:
+        # NVRTC opens its builtins by name, and the loader may not look in the same folder.
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+        library = ctypes.CDLL(str(path))
+        library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    except (OSError, AttributeError) as error:
+        raise RuntimeError(
+            f"Cannot load NVRTC from {path}: {error}. Reinstall jaxflash's cuda12 or cuda13 "
+            "extra, or set JAXFLASH_NVRTC to the path of a working libnvrtc.so."
+        ) from error
+    return library
+
+
+@functools.cache
+def _distribution(name: str) -> importlib.metadata.Distribution | None:
+    try:
+        return importlib.metadata.distribution(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def from_wheel(cuda_version: int) -> Compiler | None:
+    name, library = WHEELS[cuda_version]
+    wheel = _distribution(name)
+    if wheel and (path := Path(str(wheel.locate_file(library)))).is_file():
+        return Compiler(path, wheel.version)
+    return None
+
+
+def find() -> Compiler:
+    if setting := os.environ.get("JAXFLASH_NVRTC"):
+        path = Path(setting).resolve()
+        if not path.is_file():
+            raise RuntimeError(
+                f"JAXFLASH_NVRTC is {setting!r}, which is not a file. "
+                "Set it to the path of libnvrtc.so, or unset it."
+            )
+        return Compiler(path, f"{path.name} of {path.stat().st_size} bytes")
+    # A driver that runs JAX's CUDA 12 plugin may be too old for cubins from version 13.
+    only_12 = _distribution("jax-cuda12-plugin") and not _distribution("jax-cuda13-plugin")
+    for cuda_version in (12, 13) if only_12 else (13, 12):
+        if compiler := from_wheel(cuda_version):
+            return compiler
+    raise RuntimeError(
+        "jaxflash compiles its GPU kernels with NVRTC, which is not installed. Install jaxflash's "
+        "cuda13 or cuda12 extra, whichever matches your JAX, or set JAXFLASH_NVRTC to the path of "
+        "libnvrtc.so."
+    )

@@ -1,0 +1,66 @@
+"""The few lines of C++ that name one kernel, and the headers that they include."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jaxflash
+from jaxflash._jit import wgmma
+
+# Each dtype's name in ptx.cuh, and in PTX.
+_ELEMENTS = {"bfloat16": ("Bfloat16", "bf16"), "float16": ("Float16", "f16")}
+DTYPES = tuple(_ELEMENTS)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One instance of a kernel template: `function<Config>(params)` from `header`."""
+
+    header: str
+    function: str
+    params_type: str
+    dtype: str
+    threads: int
+    shared_bytes: int
+    config: Mapping[str, bool | int | str]  # Config's members; a string names a type
+
+    @property
+    def name(self) -> str:
+        return "jaxflash_" + self.function.replace("::", "_")
+
+
+def _member(name: str, value: bool | int | str) -> str:
+    if isinstance(value, str):
+        return f"using {name} = {value};"
+    return f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
+
+
+def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
+    config = {"Element": _ELEMENTS[kernel.dtype][0], "kThreads": kernel.threads, **kernel.config}
+    lines = [
+        f'#include "{kernel.header}"',
+        "using namespace jaxflash;",
+        "struct Config {",
+        *(f"  {_member(name, value)}" for name, value in config.items()),
+        "};",
+        *(
+            f"static_assert(JF_OFFSET({kernel.params_type}, {field}) == {offset});"
+            for field, offset in param_offsets.items()
+        ),
+        f'extern "C" __global__ void __launch_bounds__({kernel.threads}, 1)',
+        f"{kernel.name}(const __grid_constant__ {kernel.params_type} params) {{",
+        f"  {kernel.function}<Config>(params);",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+@functools.cache
+def headers(dtype: str) -> dict[str, str]:
+    candidates = [Path(__file__).parents[2] / "csrc" / "kernels"]  # in a checkout
+    candidates += [Path(folder) / "kernels" for folder in jaxflash.__path__]
+    root = next(folder for folder in candidates if (folder / "params.h").is_file())
+    files = sorted(path for path in root.rglob("*") if path.suffix in (".h", ".cuh"))
+    texts = {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in files}
+    return texts | {"sm90/wgmma_instructions.cuh": wgmma.instructions_header(_ELEMENTS[dtype][1])}

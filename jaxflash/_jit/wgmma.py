@@ -1,0 +1,47 @@
+"""Writes the wgmma wrappers. Inline assembly takes no variable operand list, so each width needs
+its own."""
+
+import functools
+
+
+def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
+    count = width // 2
+    if left_in_registers:
+        flags = ["kTransposeRight"]
+        left_parameter, left_inputs = "const u32* left", [f'"r"(left[{i}])' for i in range(4)]
+    else:
+        flags = ["kTransposeLeft", "kTransposeRight"]
+        left_parameter, left_inputs = "u64 left", ['"l"(left)']
+    inputs = [*left_inputs, '"l"(right)', '"r"(int(add))', *(f'"n"({flag})' for flag in flags)]
+    names = [f"%{i}" for i in range(count + len(inputs))]
+    sums, left = names[:count], names[count : count + len(left_inputs)]
+    right, add, *transposes = names[count + len(left_inputs) :]
+    operands = [
+        "{" + ",".join(sums) + "}",
+        "{" + ",".join(left) + "}" if left_in_registers else left[0],
+        right,
+        "p, 1, 1",
+        *transposes,
+    ]
+    outputs = ",".join(f'"+f"(to[{i}])' for i in range(count))
+    return f"""  template <{", ".join(f"int {flag}" for flag in flags)}>
+  static JF_INLINE void run(float (&to)[{count}], {left_parameter}, u64 right, bool add) {{
+    asm volatile("{{.reg .pred p; setp.ne.b32 p, {add}, 0; "
+        "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} "
+        "{", ".join(operands)};}}" : {outputs} : {", ".join(inputs)});
+  }}
+"""
+
+
+@functools.cache
+def instructions_header(element: str) -> str:
+    """`element` is PTX's name for the operands' type."""
+    shapes = (
+        f"template <> struct Wgmma<{width}> {{\n"
+        + _wrapper(width, element, left_in_registers=False)
+        + _wrapper(width, element, left_in_registers=True)
+        + "};\n"
+        for width in range(8, 257, 8)
+    )
+    opening = "#pragma once\nnamespace jaxflash::sm90 {\ntemplate <int kWidth> struct Wgmma;\n"
+    return opening + "".join(shapes) + "}\n"
