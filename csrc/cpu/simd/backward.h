@@ -115,21 +115,10 @@ class Backward {
     transpose(d_out_rows_.from(first_row), rows.size, value_channels_,
               d_out_columns_.from(0, first_row));
     transpose(out_rows_, rows.size, value_channels_, out_columns_);
-    find_delta(first_row, rows.size);
-  }
-
-  // Sums in the order of d_out @ value^T, so that the two cancel exactly where one key has all the
-  // weight.
-  void find_delta(int first_row, int rows) {
-    for (int row = 0; row < rows; row += kLanes<Real>) {
-      const int at = first_row + row;
-      Vector<Real> sum{};
-      for (int channel = 0; channel < value_channels_; ++channel) {
-        sum = multiply_add(load(out_columns_[channel] + row), load(d_out_columns_[channel] + at),
-                           sum);
-      }
-      store(out_dot_d_out_ + at, sum);
-    }
+    // Rounded like d_out @ value^T, so that the two cancel exactly where one key has all the
+    // weight.
+    dot_columns(out_columns_, d_out_columns_.from(0, first_row), value_channels_, rows.size,
+                out_dot_d_out_ + first_row);
   }
 
   void add_gradients(const BackwardTask& task, const Scorer<Real>& scorer, int tile,

@@ -28,21 +28,31 @@ struct ProductSize {
   int rows, depth, columns;
 };
 
+// Rounding error grows with the length of a running sum, so dot products are summed in runs this
+// long. A whole head in one run would be less accurate than XLA's products.
+constexpr int kDotRun = 32;
+
+// What becomes of the sums of each run.
 template <class Real>
 struct StoreScaled {
+  static constexpr int kRun = kDotRun;
+
   View<Real> result;
   Real scale;
 
-  void operator()(int row, int column, Vector<Real> sums) const {
-    store(result[row] + column, sums * scale);
+  void operator()(int row, int column, Vector<Real> sums, bool is_first_run) const {
+    Real* to = result[row] + column;
+    store(to, is_first_run ? sums * scale : multiply_add(sums, broadcast(scale), load(to)));
   }
 };
 
 template <class Real>
 struct AddToTotals {
+  static constexpr int kRun = kTileKeys;
+
   View<double> totals;
 
-  void operator()(int row, int column, Vector<Real> sums) const {
+  void operator()(int row, int column, Vector<Real> sums, bool) const {
     double* to = totals[row] + column;
     if constexpr (std::is_same_v<Real, double>) {
       store(to, load(to) + sums);
@@ -56,26 +66,31 @@ struct AddToTotals {
 template <int kRows, int kVectors, class Real, class Finish>
 [[gnu::always_inline]] inline void multiply_block(LeftFactor<Real> left, View<Real> right,
                                                   int depth, int row, int column, Finish finish) {
-  Vector<Real> sums[kRows][kVectors] = {};
   const Real* left_column = left.data + row * left.row_stride;
   const Real* right_row = right.data + column;
-  JF_PRAGMA(GCC unroll 2)
-  for (int step = 0; step < depth; ++step) {
+  for (int done = 0; done < depth; done += Finish::kRun) {
+    Vector<Real> sums[kRows][kVectors] = {};
+    const int steps = lesser(depth - done, Finish::kRun);
+    JF_PRAGMA(GCC unroll 2)
+    for (int step = 0; step < steps; ++step) {
+      JF_UNROLL_FULLY
+      for (int i = 0; i < kRows; ++i) {
+        const Vector<Real> factor = broadcast(left_column[i * left.row_stride]);
+        JF_UNROLL_FULLY
+        for (int j = 0; j < kVectors; ++j) {
+          sums[i][j] = multiply_add(factor, load(right_row + j * kLanes<Real>), sums[i][j]);
+        }
+      }
+      left_column += left.depth_stride;
+      right_row += right.stride;
+    }
     JF_UNROLL_FULLY
     for (int i = 0; i < kRows; ++i) {
-      const Vector<Real> factor = broadcast(left_column[i * left.row_stride]);
       JF_UNROLL_FULLY
       for (int j = 0; j < kVectors; ++j) {
-        sums[i][j] = multiply_add(factor, load(right_row + j * kLanes<Real>), sums[i][j]);
+        finish(row + i, column + j * kLanes<Real>, sums[i][j], done == 0);
       }
     }
-    left_column += left.depth_stride;
-    right_row += right.stride;
-  }
-  JF_UNROLL_FULLY
-  for (int i = 0; i < kRows; ++i) {
-    JF_UNROLL_FULLY
-    for (int j = 0; j < kVectors; ++j) finish(row + i, column + j * kLanes<Real>, sums[i][j]);
   }
 }
 
@@ -111,6 +126,23 @@ template <class Real>
 void multiply(LeftFactor<Real> left, View<Real> right, ProductSize size, View<Real> result,
               Real scale = 1) {
   multiply_strips(left, right, size, StoreScaled<Real>{result, scale});
+}
+
+// result[column] = the dot product of that column of `left` and of `right`, rounded exactly as
+// `multiply` would round it.
+template <class Real>
+void dot_columns(View<Real> left, View<Real> right, int depth, int columns, Real* result) {
+  for (int column = 0; column < columns; column += kLanes<Real>) {
+    Vector<Real> total{};
+    for (int done = 0; done < depth; done += kDotRun) {
+      Vector<Real> sum{};
+      for (int step = done; step < lesser(done + kDotRun, depth); ++step) {
+        sum = multiply_add(load(left[step] + column), load(right[step] + column), sum);
+      }
+      total += sum;
+    }
+    store(result + column, total);
+  }
 }
 
 // totals += left @ right. Totals are doubles, so that error does not grow with the number of tiles.
