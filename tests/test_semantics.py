@@ -1,0 +1,173 @@
+"""What a call means and promises, beyond accuracy."""
+
+import functools
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import assert_accurate, run_jaxflash
+from reference import random_problem
+
+import jaxflash
+
+
+def operands_of(problem):
+    return problem.query, problem.key, problem.value
+
+
+def assert_same_bits(first, second):
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_array_equal(*(np.frombuffer(x.tobytes(), np.uint8) for x in (a, b)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True, "scale": 0.2}], ids=["plain", "causal"]
+)
+def test_agrees_with_jax_nn(backend, options):
+    """Unequal lengths and grouped heads show that the diagonal and the head order are the same."""
+    problem = random_problem(2, 50, 6, 64, key_length=70, key_heads=2)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(attention, *operands):
+        attend = functools.partial(attention, return_residual=True, **options)
+        output, pullback, residual = jax.vjp(attend, *operands, has_aux=True)
+        return output, residual, *pullback(problem.d_output.astype(output.dtype))
+
+    ours = step(jaxflash.dot_product_attention, *operands_of(problem))
+    with jax.default_device(jax.devices("cpu")[0]):
+        widened = [x.astype(np.float32) for x in operands_of(problem)]
+        theirs = step(jax.nn.dot_product_attention, *widened)
+    for a, b in zip(*jax.device_get((ours, theirs)), strict=True):
+        assert a.shape == b.shape
+        assert np.linalg.norm(a.astype(np.float32) - b) < 0.01 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("layout", ["BTNH", "BNTH"])
+@pytest.mark.parametrize("query_offset", [3, np.array([3])], ids=["int", "array"])
+def test_the_batch_axis_is_optional(backend, layout, query_offset):
+    operands = operands_of(random_problem(1, 20, 6, 64))
+    attend = functools.partial(
+        jaxflash.dot_product_attention,
+        is_causal=True,
+        return_residual=True,
+        query_offset=query_offset,
+        layout=layout,
+    )
+    batched = jax.device_get(attend(*operands))
+    assert_same_bits(attend(*(x[0] for x in operands)), [x[0] for x in batched])
+
+
+def test_the_output_is_the_same_however_it_is_asked_for(backend):
+    problem = random_problem(2, 150, 2, 64, is_causal=True)
+    expected = run_jaxflash(problem)["output"]
+    attend = functools.partial(jaxflash.dot_product_attention, is_causal=True)
+    operands = operands_of(problem)
+
+    assert_same_bits(attend(*operands), expected)
+    assert_same_bits(attend(*operands, scale=64**-0.5), expected)
+    assert_same_bits(attend(*operands, return_residual=True)[0], expected)
+    assert_same_bits(attend(*operands, reproducible=True), expected)
+    assert_same_bits(run_jaxflash(replace(problem, layout="BNTH"))["output"], expected)
+    with jax.disable_jit():
+        assert_same_bits(attend(*operands), expected)
+
+
+def test_the_offset_has_no_effect_without_a_causal_mask(backend):
+    assert_accurate(random_problem(2, 40, 2, 64, query_offset=np.array([-100, 5])))
+
+
+@pytest.mark.parametrize("scale", [2, np.float32(0.3), np.asarray(0.3, jnp.bfloat16)], ids=repr)
+def test_a_scale_may_be_any_real_scalar(backend, scale):
+    problem = random_problem(2, 40, 2, 64, scale=float(scale))
+    output = jaxflash.dot_product_attention(*operands_of(problem), scale=scale)
+    assert_accurate(problem, {"output": np.asarray(output)})
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "query_length", "heads", "key_length"),
+    [(0, 5, 4, 7), (2, 0, 4, 7), (2, 5, 4, 0), (2, 0, 4, 0)],
+)
+def test_empty_axes(backend, batch, query_length, heads, key_length, is_causal):
+    problem = random_problem(
+        *(batch, query_length, heads, 64),
+        key_length=key_length,
+        key_heads=2,
+        scale=np.asarray(0.1, np.float32),
+        is_causal=is_causal,
+    )
+    results = assert_accurate(problem)
+    assert (results.pop("residual") == -np.inf).all()
+    assert all((x == 0).all() for x in results.values())
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize(("is_causal", "key_heads"), [(False, 8), (True, 2)])
+def test_bits_repeat_from_run_to_run(backend, reproducible, is_causal, key_heads):
+    """Outputs always repeat, and gradients do when asked to. Many key tiles add to each dq."""
+    length, runs = (2048, 20) if backend == "gpu" else (400, 5)
+    problem = random_problem(2, length, 8, 64, key_heads=key_heads)
+    attend = functools.partial(
+        jaxflash.dot_product_attention,
+        is_causal=is_causal,
+        return_residual=True,
+        reproducible=reproducible,
+    )
+
+    @jax.jit
+    def step(operands, cotangents):
+        results, pullback = jax.vjp(attend, *operands)
+        return results, pullback(cotangents) if reproducible else None
+
+    arguments = jax.device_put((operands_of(problem), (problem.d_output, problem.d_residual)))
+    first = jax.device_get(step(*arguments))
+    for _ in range(runs):
+        assert_same_bits(jax.device_get(step(*arguments)), first)
+
+
+@pytest.mark.parametrize("key_heads", [8, 2])
+def test_memory_is_linear_in_length(backend, key_heads):
+    def scratch_in_query_sizes(length):
+        query = jax.ShapeDtypeStruct((1, length, 8, 64), jnp.bfloat16)
+        key = jax.ShapeDtypeStruct((1, length, key_heads, 64), jnp.bfloat16)
+
+        def step(query, key, value, d_output):
+            attend = functools.partial(jaxflash.dot_product_attention, is_causal=True)
+            output, pullback = jax.vjp(attend, query, key, value)
+            return output, pullback(d_output)
+
+        compiled = jax.jit(step).lower(query, key, key, query).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / (2 * query.size)
+
+    # Float32 dq, float32 dk and dv where heads are grouped, and a few numbers for each row.
+    allowed = 2 + (4 * key_heads / 8 if key_heads < 8 else 0) + 0.5
+    assert scratch_in_query_sizes(4096) <= allowed
+    assert scratch_in_query_sizes(131072) <= allowed
+
+
+CHECK_EVERY_DTYPE = """
+import numpy as np
+from accuracy import assert_accurate
+from reference import random_problem
+
+for dtype in ("bfloat16", "float16", "float32", "float64"):
+    options = dict(key_length=203, key_heads=2, value_size=23, is_causal=True, query_offset=-3)
+    assert_accurate(random_problem(2, 150, 4, 40, dtype=np.dtype(dtype), **options))
+"""
+
+
+@pytest.mark.parametrize("instructions", ["baseline", "avx2"])
+def test_narrower_cpu_instruction_sets(instructions):
+    """The instruction set is chosen once, so each needs a process of its own."""
+    environment = os.environ | {"JAXFLASH_CPU_ISA": instructions, "JAX_PLATFORMS": "cpu"}
+    find_helpers = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
+    command = [sys.executable, "-c", find_helpers + CHECK_EVERY_DTYPE]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr

@@ -1,0 +1,163 @@
+"""A seeded sweep of shapes and options against the accuracy rule.
+
+Each variant costs a GPU compilation, so variants are a fixed list. What a kernel takes at run time
+(lengths, batch, heads, offsets, layout, the scale's value) is drawn.
+"""
+
+import itertools
+import zlib
+from typing import NamedTuple
+
+import hypothesis
+import numpy as np
+import pytest
+from accuracy import assert_accurate
+from hypothesis import strategies as st
+from reference import random_problem, residual_dtype
+
+
+class Variant(NamedTuple):
+    sizes: tuple[int, int]  # of the query's head and the value's
+    dtype: str
+    is_causal: bool
+    any_scale: bool  # traced, zero or negative, as opposed to a positive constant
+    reproducible: bool
+    grouped: bool
+
+    def __str__(self):
+        flags = [name for name, on in self._asdict().items() if on is True]
+        return "-".join([f"{self.sizes[0]}x{self.sizes[1]}", self.dtype, *flags])
+
+
+HEAD_SIZES = [(size, size) for size in (1, 7, 16, 32, 40, 64, 72, 80, 96, 128, 136, 192, 256)]
+HEAD_SIZES += [(192, 128), (64, 256), (256, 32), (32, 128)]
+
+
+def pairwise_variants():
+    """Gives each head size one setting of the flags in bfloat16, and its opposite in float16."""
+    settings = itertools.cycle(itertools.product([False, True], repeat=4))
+    for sizes, flags in zip(HEAD_SIZES, settings, strict=False):
+        yield Variant(sizes, "bfloat16", *flags)
+        yield Variant(sizes, "float16", *(not flag for flag in flags))
+
+
+VARIANTS = list(pairwise_variants())
+CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::5]]
+CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[8::11]]
+
+# Hypothesis starts with the first choice of everything, so that one is made a demanding case.
+TILE_SIZES = [176, 16, 64, 80, 96, 128, 192]
+near_tile_edges = st.builds(
+    lambda tile, count, excess: tile * count + excess,
+    st.sampled_from(TILE_SIZES),
+    st.sampled_from([2, 1, 3]),
+    st.sampled_from([1, 0, -1]),
+)
+lengths = st.one_of(near_tile_edges, near_tile_edges.map(lambda n: n + 37), st.integers(0, 48))
+
+
+@st.composite
+def scales(draw, variant):
+    usual = variant.sizes[0] ** -0.5
+    if not variant.any_scale:
+        return draw(st.sampled_from([None, 0.3 * usual, 3 * usual]))
+    scale = usual * draw(st.sampled_from([-1.3, 0.7, 2.0, 0.0]))
+    traced = scale > 0 or draw(st.sampled_from([True, False]))
+    return np.asarray(scale, residual_dtype(np.dtype(variant.dtype))) if traced else scale
+
+
+def query_offsets(batch, query_length, key_length):
+    offsets = st.integers(-query_length - 1, key_length + 1)
+    per_example = st.lists(offsets, min_size=batch, max_size=batch)
+    return st.one_of(
+        st.just(0), st.just("end"), offsets, per_example.map(lambda x: np.array(x, np.int32))
+    )
+
+
+@st.composite
+def cases(draw, variant):
+    """Arguments for `random_problem`, which Hypothesis prints when a case fails."""
+    batch, key_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([2, 1, 3]))
+    group = draw(st.sampled_from([2, 3, 4])) if variant.grouped else 1
+    query_length, key_length = draw(lengths), draw(lengths)
+    return {
+        "batch": batch,
+        "query_length": query_length,
+        "key_length": key_length,
+        "heads": key_heads * group,
+        "key_heads": key_heads,
+        "scale": draw(scales(variant)),
+        "query_offset": draw(query_offsets(batch, query_length, key_length))
+        if variant.is_causal
+        else 0,
+        "layout": draw(st.sampled_from(["BTNH", "BNTH"])),
+        "with_residual": draw(st.sampled_from([True, False])),
+    }
+
+
+def problem_for(variant, **case):
+    return random_problem(
+        head_size=variant.sizes[0],
+        value_size=variant.sizes[1],
+        dtype=np.dtype(variant.dtype),
+        is_causal=variant.is_causal,
+        reproducible=variant.reproducible,
+        **case,
+    )
+
+
+def sweep(variant):
+    # Seeded by the variant alone, so that every back end draws alike. There is no shrinking, since
+    # each step of it would compile a new shape.
+    @hypothesis.seed(zlib.crc32(str(variant).encode()))
+    @hypothesis.settings(
+        max_examples=5,
+        deadline=None,
+        database=None,
+        derandomize=True,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    @hypothesis.given(cases(variant))
+    def check(case):
+        assert_accurate(problem_for(variant, **case))
+
+    check()
+
+
+def test_variants_cover_every_pair_of_options():
+    columns = list(zip(*VARIANTS, strict=True))
+    for first, second in itertools.combinations(columns, 2):
+        assert set(zip(first, second, strict=True)) == set(itertools.product(first, second))
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_16_bit_variants(backend, variant):
+    sweep(variant)
+
+
+@pytest.mark.parametrize("variant", CPU_VARIANTS, ids=str)
+def test_wide_variants(on_cpu, variant):
+    sweep(variant)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [v for v in VARIANTS if v.sizes in [(64, 64), (128, 128), (256, 256), (192, 128)]],
+    ids=str,
+)
+def test_more_tiles_than_a_gpu_has_multiprocessors(backend, variant):
+    """Each block of a persistent kernel takes several tiles here, some of them with no keys."""
+    batch = 9
+    usual = variant.sizes[0] ** -0.5
+    problem = problem_for(
+        variant,
+        batch=batch,
+        query_length=200,
+        key_length=200,
+        heads=20,
+        key_heads=10 if variant.grouped else 20,
+        scale=np.asarray(usual, np.float32) if variant.any_scale else None,
+        query_offset=np.linspace(-200, 120, batch).astype(np.int32) if variant.is_causal else 0,
+    )
+    assert_accurate(problem)
