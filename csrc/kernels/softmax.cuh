@@ -14,21 +14,24 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
   return __fmul_rn(product, factor) - max;
 }
 
-// Applies the score's rewrite and the mask to a warp's tile, if either has anything to do. With
-// kTransposed, rows are keys and columns are queries.
-template <bool kTransposed, int kCols, class Score, class Mask>
-JF_INLINE void apply_options(Fragment<kCols>& products, const Score& score, const Mask& mask,
-                             int first_query, int first_key) {
+template <int kCols, class Score>
+JF_INLINE void apply_rewrite(Fragment<kCols>& products, const Score& score) {
+  if (!score.rewrites()) return;
+  JF_UNROLL for (int i = 0; i < products.kSize; ++i) products[i] = score.rewrite(products[i]);
+}
+
+// Replaces the hidden elements of a warp's tile. With kTransposed, its rows are keys and its
+// columns are queries.
+template <bool kTransposed, int kCols, class Mask>
+JF_INLINE void apply_mask(Fragment<kCols>& tile, const Mask& mask, int first_query, int first_key,
+                          float hidden) {
   const Span queries = {first_query, first_query + (kTransposed ? kCols : 16)};
   const Span keys = {first_key, first_key + (kTransposed ? 16 : kCols)};
-  if (!score.rewrites() && mask.is_full(queries, keys)) return;
-  if (score.rewrites()) {
-    JF_UNROLL for (int i = 0; i < products.kSize; ++i) products[i] = score.rewrite(products[i]);
-  }
-  JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-    const int query = first_query + (kTransposed ? products.col(i) : products.row(i));
-    const int key = first_key + (kTransposed ? products.row(i) : products.col(i));
-    products[i] = mask.visible(query, key) ? products[i] : -infinity();
+  if (mask.is_full(queries, keys)) return;
+  JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
+    const int query = first_query + (kTransposed ? tile.col(i) : tile.row(i));
+    const int key = first_key + (kTransposed ? tile.row(i) : tile.col(i));
+    tile[i] = mask.visible(query, key) ? tile[i] : hidden;
   }
 }
 

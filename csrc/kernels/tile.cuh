@@ -39,6 +39,12 @@ struct PackedFragment {
   JF_INLINE void pack(const Fragment<kCols>& from) {
     JF_UNROLL for (int i = 0; i < kSize; ++i) x[i] = Element::pack(from[2 * i], from[2 * i + 1]);
   }
+  JF_INLINE void unpack(Fragment<kCols>& to) const {
+    JF_UNROLL for (int i = 0; i < kSize; ++i) {
+      const Pair pair = Element::unpack(x[i]);
+      to[2 * i] = pair.low, to[2 * i + 1] = pair.high;
+    }
+  }
 };
 
 JF_INLINE float max_over_row(float x) {

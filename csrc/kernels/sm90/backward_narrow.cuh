@@ -62,18 +62,20 @@ struct NarrowGroup {
     if (Config::kPassAt == 0) dq_writer.pass_turn();
 
     await_products<1>(scores);
-    apply_options<true>(scores, step.score, step.mask, step.first_query, step.first_key + 16 * warp);
+    apply_rewrite(scores, step.score);
+    if (!Config::kLateWait) apply_mask<true>(scores, step.mask, step.first_query, step.first_key + 16 * warp, -infinity());
     terms.template to_probabilities<true>(scores, step.score.factor(), 0);
+    if (Config::kLateWait) apply_mask<true>(scores, step.mask, step.first_query, step.first_key + 16 * warp, 0.f);
     if constexpr (Config::kEarlyDv) {
       probs.pack(scores);
       start_product<kTileQ, kAdd>(dv, probs, d_out.summed_along_rows());
       await_products<1>(d_scores);
     } else {
       pin(scores);
-      if (Config::kLateWait) shared.d_out_ring.wait(count);
       await_products<0>(d_scores);
     }
     shared.v_ring.release(step.key_use, step.is_last);
+    if constexpr (Config::kEarlyDv == 2) probs.unpack(scores);
     terms.template to_score_gradients<true>(d_scores, scores, 0);
     if constexpr (!Config::kEarlyDv) probs.pack(scores);
     packed_d_scores.pack(d_scores);

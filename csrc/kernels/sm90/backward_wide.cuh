@@ -86,13 +86,12 @@ struct WideGroup {
                                          shared.v[0].summed_along_columns(kFirstKey));
 
     await_products<1>(scores);
-    apply_options<false>(scores, step.score, step.mask, step.first_query + warp_row,
-                         step.first_key + kFirstKey);
+    apply_rewrite(scores, step.score);
     terms.template to_probabilities<false>(scores, step.score.factor(), warp_row);
+    apply_mask<false>(scores, step.mask, step.first_query + warp_row, step.first_key + kFirstKey, 0.f);
     packed.pack(scores);
     exchange.probs.store(packed, warp_row, kFirstKey);
 
-    if (Config::kLateWait) shared.d_out_ring.wait(count);
     await_products<0>(d_scores);
     shared.v_ring.release(step.key_use, step.is_last);
     terms.template to_score_gradients<false>(d_scores, scores, warp_row);

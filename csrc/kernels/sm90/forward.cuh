@@ -175,7 +175,8 @@ struct ForwardConsumer {
     shared.k_ring.release(step);
     shared.q_ring.release(round, tile == last_tile);
     const typename Config::Mask mask(params.problem.sequence(query_offset));
-    apply_options<false>(scores, score, mask, first_query, tile * kTileKv);
+    apply_rewrite(scores, score);
+    apply_mask<false>(scores, mask, first_query, tile * kTileKv, -infinity());
     softmax.update(scores, score.factor());
     pin(scores);
   }

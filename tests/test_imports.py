@@ -1,0 +1,51 @@
+"""Files depend only on those before them, and on no private part of JAX."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+MODULES = """
+_variant _checks _plan _jit.wgmma _jit.source _jit.nvrtc _jit.cache _jit.build _cuda.device
+_cuda.launch_list _cuda.launches _cuda.calls _cpu _lowering _primitives _attention
+""".split()  # noqa: SIM905
+
+HEADERS = """
+portable.h mask.h score.h params.h ptx.cuh tile.cuh softmax.cuh schedule.cuh backward_scratch.cuh
+backward_prepare.cuh backward_finish.cuh sm90/pipeline.cuh sm90/wgmma.cuh sm90/load.cuh
+sm90/forward.cuh sm90/backward_pipeline.cuh sm90/dq_writer.cuh sm90/backward_narrow.cuh
+sm90/backward_wide.cuh sm90/backward.cuh
+""".split()  # noqa: SIM905
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_the_lists_are_complete():
+    package, kernels = ROOT / "jaxflash", ROOT / "csrc" / "kernels"
+    modules = [path for path in package.rglob("*.py") if path.stem != "__init__"]
+    assert {".".join(p.relative_to(package).with_suffix("").parts) for p in modules} == {*MODULES}
+    assert {path.relative_to(kernels).as_posix() for path in kernels.rglob("*.*")} == {*HEADERS}
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_python_imports_run_one_way(module):
+    names = set(imported_names(ROOT / "jaxflash" / f"{module.replace('.', '/')}.py"))
+    assert not names & {f"jaxflash.{later}" for later in MODULES[MODULES.index(module) :]}
+    assert not [name for name in names if name.startswith("jax._src")]
+
+
+@pytest.mark.parametrize("header", HEADERS)
+def test_includes_run_one_way(header):
+    text = (ROOT / "csrc" / "kernels" / header).read_text()
+    included = set(re.findall(r'^#include ["<](.*?)[">]', text, re.MULTILINE))
+    assert included <= {*HEADERS[: HEADERS.index(header)], "sm90/wgmma_instructions.cuh"}
