@@ -1,0 +1,1 @@
+"""Times jaxflash against other attention kernels. Run `python -m benchmarks --help`."""

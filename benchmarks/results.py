@@ -1,0 +1,64 @@
+"""What a run finds, and its JSON form."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+FLOPS_PER_UNIT = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_bytes: int  # operands, results and scratch
+    scratch_bytes: int
+
+
+@dataclass
+class Row:
+    """One workload in one mode. `skipped` (peers) and `failures` (ours) give a reason by runner."""
+
+    suite: str
+    workload: str
+    mode: str
+    device: str
+    flops: float
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def unit(self) -> str:
+        return "GFLOP/s" if self.device == "cpu" else "TFLOP/s"
+
+    def rate(self, runner: str) -> float:
+        return self.flops / self.measurements[runner].seconds / FLOPS_PER_UNIT[self.unit]
+
+    def fastest_peer(self) -> str | None:
+        peers = [name for name in self.measurements if not is_ours(name)]
+        return max(peers, key=self.rate, default=None)
+
+    def ratio(self, runner: str = "jaxflash") -> float | None:
+        """The runner's speed over the fastest peer's, where both ran."""
+        peer = self.fastest_peer()
+        if peer is None or runner not in self.measurements:
+            return None
+        return self.rate(runner) / self.rate(peer)
+
+
+def is_ours(runner: str) -> bool:
+    return runner.startswith("jaxflash")
+
+
+def save(rows: Sequence[Row], path: Path) -> None:
+    path.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n", encoding="utf-8")
+
+
+def load(path: Path) -> list[Row]:
+    rows = []
+    for fields in json.loads(path.read_bytes()):
+        measured = {name: Measurement(**x) for name, x in fields["measurements"].items()}
+        rows.append(Row(**fields | {"measurements": measured}))
+    return rows

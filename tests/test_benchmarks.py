@@ -1,0 +1,145 @@
+"""The benchmark harness, on a tiny workload on the CPU. Nothing here depends on a timing."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import chart, measure, report, results, runners, workloads
+from benchmarks.__main__ import main
+from benchmarks.results import Measurement, Row
+from benchmarks.workloads import Workload
+
+TINY = Workload("tiny", 2, 24, 4, 8, is_causal=True, key_heads=2, dtype="float32", platform="cpu")
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs the command on the tiny workload, and returns its exit status and its rows."""
+    monkeypatch.setitem(workloads.SUITES, "small", [TINY])
+    monkeypatch.setattr(measure, "COOLING_SECONDS", 0)
+
+    def run(*arguments):
+        status = main(["tiny", "--json", str(tmp_path / "rows.json"), *arguments])
+        return status, results.load(tmp_path / "rows.json")
+
+    return run
+
+
+def without_the_mask(workload, *operands):
+    return runners.run_xla(replace(workload, is_causal=False), *operands)
+
+
+def without_dk(workload, query, key, value):
+    return runners.run_xla(workload, query, jax.lax.stop_gradient(key), value)
+
+
+def with_one_nan(workload, *operands):
+    return runners.run_xla(workload, *operands).at[1, 5, 2, 3].set(jnp.nan)
+
+
+def raising(workload, *operands):
+    raise RuntimeError("no kernel")
+
+
+def row_with(workload="w", mode="forward", **seconds):
+    measured = {name.replace("_", "-"): Measurement(x, 2**20, 0) for name, x in seconds.items()}
+    return Row("dense", workload, mode, "H100", 6e14, measured)
+
+
+def test_work_counts_only_visible_pairs():
+    assert TINY.visible_pairs() == 2 * int(jnp.tri(24).sum())
+    cross = Workload("cross", 2, 10, 3, 16, key_length=7, key_heads=1, value_size=8)
+    assert cross.flops("forward") == 2 * 3 * (2 * 10 * 7 * 16 + 2 * 10 * 7 * 8)
+    assert cross.flops("training") == 3.5 * cross.flops("forward")
+
+
+def test_suites_and_workloads_are_selected_by_name():
+    selected = workloads.select(["gpt2-1k", "dense", "d64-full-1024"])
+    assert list(selected.values()) == ["models"] + 18 * ["dense"]
+
+
+def test_a_run_measures_those_that_can_run_and_names_the_rest(run, monkeypatch, capsys):
+    monkeypatch.setitem(runners.PEERS, "fa3", lambda *_: runners.import_peer("no_such_peer"))
+    monkeypatch.setitem(runners.PEERS, "mosaic", raising)
+    status, rows = run()
+    printed = capsys.readouterr().out
+
+    assert status == 0
+    assert [row.mode for row in rows] == ["forward", "training"]
+    operand_bytes = sum(x.nbytes for x in TINY.make_inputs()[0])
+    for row in rows:
+        assert row.flops == TINY.flops(row.mode)
+        assert row.measurements.keys() == {"jaxflash", "xla"}
+        assert row.measurements["jaxflash"].peak_bytes > operand_bytes
+        assert not row.unchecked
+        assert f"small {row.mode}, jaxflash: geometric mean {row.ratio():.3f}" in printed
+    reasons = {"cudnn": "GPU only", "fa3": "not installed", "mosaic": "RuntimeError: no kernel"}
+    for name, reason in reasons.items():
+        assert f"Skipped {name} on tiny forward, tiny training: {reason}" in printed
+
+
+@pytest.mark.parametrize(
+    ("fault", "mode", "reason"),
+    [
+        (without_the_mask, "forward", "output differs from xla's"),
+        (with_one_nan, "forward", "output differs from xla's"),
+        (without_dk, "training", "dk differs from xla's"),
+        (raising, "forward", "RuntimeError: no kernel"),
+    ],
+)
+def test_a_fault_of_ours_fails_the_run_untimed(run, monkeypatch, capsys, fault, mode, reason):
+    for name in runners.OURS:  # the two agree, which must count for nothing
+        monkeypatch.setitem(runners.OURS, name, fault)
+    status, (row,) = run("--mode", mode, "--peers", "xla,jaxflash-reproducible")
+    assert status == 1
+    assert row.failures.keys() == runners.OURS.keys()
+    assert not row.measurements.keys() & runners.OURS.keys()
+    assert f"jaxflash FAILED: {reason}" in capsys.readouterr().out
+
+
+def test_a_wrong_peer_is_skipped(run, monkeypatch):
+    monkeypatch.setitem(runners.PEERS, "cudnn", without_the_mask)
+    status, (row,) = run("--mode", "forward", "--peers", "cudnn,xla")
+    assert status == 0
+    assert row.measurements.keys() == {"jaxflash", "xla"}
+    assert "output differs" in row.skipped["cudnn"]
+
+
+def test_a_result_with_no_peer_is_called_unchecked(run, capsys):
+    _, (row,) = run("--mode", "forward", "--peers", "jaxflash-reproducible")
+    assert row.ratio() is None
+    assert "unchecked" in capsys.readouterr().out
+
+
+def test_ratios_are_to_the_fastest_peer():
+    rows = [
+        row_with("a", jaxflash=1.0, jaxflash_reproducible=0.1, cudnn=3.0, fa3=2.0),
+        row_with("b", jaxflash=8.0, cudnn=1.0),
+    ]
+    assert report.format_row(rows[0], ["jaxflash"]).endswith(" 600 (1)  2.00 of fa3")
+    assert "jaxflash: geometric mean 0.500, worst 0.125 (b), rows 2" in report.summary(rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["dence"], "'dence' is no suite"), (["cpu", "--peers", "fa9"], "--peers names fa9")],
+)
+def test_unknown_names_are_refused(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("suffix", "signature"), [("svg", b"<svg"), ("png", b"\x89PNG")])
+def test_the_charts_format_follows_its_name(tmp_path, suffix, signature):
+    rows = [row_with(mode=mode, jaxflash=1.0, cudnn=1.5) for mode in workloads.MODES]
+    results.save(rows, tmp_path / "rows.json")
+    chart.main([str(tmp_path / "rows.json"), str(tmp_path / f"chart.{suffix}")])
+    assert signature in (tmp_path / f"chart.{suffix}").read_bytes()[:300]
+
+
+def test_the_charts_bars_are_the_rates():
+    (axes,) = chart.draw([row_with(jaxflash=1.0, cudnn=1.5)]).axes
+    assert [bar.get_height() for bar in axes.patches] == [600, 400]
