@@ -48,7 +48,7 @@ struct StoreScaled {
 
 template <class Real>
 struct AddToTotals {
-  static constexpr int kRun = kTileKeys;
+  static constexpr int kRun = 2 * kDotRun;  // longer, because ending one costs more
 
   View<double> totals;
 

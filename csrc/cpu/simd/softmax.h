@@ -24,12 +24,7 @@ struct OnlineSoftmax {
     for (int row = 0; row < rows; row += kLanes<Real>) {
       const Vector<Real> old_max = load(max + row);
       const Vector<Real> new_max = maximum(highest(scores.from(0, row), keys), old_max);
-      Vector<Real> tile_sum{};
-      for (int key = 0; key < keys; ++key) {
-        const Vector<Real> weight = exp_nonpositive<Real>(load(scores[key] + row) - new_max);
-        store(scores[key] + row, weight);
-        tile_sum += weight;
-      }
+      const Vector<Real> tile_sum = exponentiate(scores.from(0, row), keys, new_max);
       store(max + row, new_max);
       store(rescale + row, exp_nonpositive<Real>(old_max - new_max));
       for (int lane = 0; lane < kLanes<Real>; ++lane) {
@@ -47,6 +42,22 @@ struct OnlineSoftmax {
       odd = maximum(load(scores[key + 1]), odd);
     }
     return maximum(even, odd);
+  }
+
+  // Returns the sum of the weights, taken in short runs to keep its rounding error small.
+  static Vector<Real> exponentiate(View<Real> scores, int keys, Vector<Real> row_max) {
+    constexpr int kRun = 16;
+    Vector<Real> total{};
+    for (int done = 0; done < keys; done += kRun) {
+      Vector<Real> run_sum{};
+      for (int key = done; key < lesser(done + kRun, keys); ++key) {
+        const Vector<Real> weight = exp_nonpositive<Real>(load(scores[key]) - row_max);
+        store(scores[key], weight);
+        run_sum += weight;
+      }
+      total += run_sum;
+    }
+    return total;
   }
 };
 
