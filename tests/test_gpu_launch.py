@@ -1,0 +1,77 @@
+"""The launch handler on a real GPU: unusual grids, CUDA graphs, and failures of the driver."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import assert_accurate
+from reference import random_problem
+
+import jaxflash
+from jaxflash._cuda import launch_list, launches
+from jaxflash._jit import build
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    """Patches the lowering, and keeps its results out of JAX's caches before and after."""
+    jax.clear_caches()
+    yield monkeypatch.setattr
+    jax.clear_caches()
+
+
+def attend_to_ones():
+    ones = np.ones((1, 8, 1, 64), jnp.bfloat16)
+    return np.asarray(jaxflash.dot_product_attention(ones, ones, ones), np.float32)
+
+
+@pytest.mark.parametrize("blocks", [1, 3, 1000])
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize("head_size", [64, 256])
+def test_no_kernel_needs_its_blocks_resident_together(patch, blocks, reproducible, head_size):
+    patch(launches, "_persistent_grid", lambda items: blocks)
+    offsets = np.array([0, -200], np.int32)
+    options = dict(is_causal=True, query_offset=offsets, reproducible=reproducible)
+    assert_accurate(random_problem(2, 450, 4, head_size, key_heads=2, **options))
+
+
+def test_replays_of_a_cuda_graph_follow_new_inputs():
+    def loss(x):
+        for _ in range(3):
+            x = jaxflash.dot_product_attention(x, x, x, is_causal=True, reproducible=True)
+        return x.astype(jnp.float32).sum()
+
+    inputs = [jax.random.normal(jax.random.key(i), (8, 400, 8, 64), jnp.bfloat16) for i in range(3)]
+
+    def compiled(captured):
+        options = {"xla_gpu_enable_command_buffer": captured, "xla_gpu_graph_min_graph_size": 1}
+        return jax.jit(jax.grad(loss)).lower(inputs[0]).compile(options)
+
+    in_graph, plain = compiled("FUSION,CUSTOM_CALL"), compiled("")
+    for x in inputs * 2:
+        np.testing.assert_array_equal(in_graph(x), plain(x))
+
+
+def test_a_cubin_for_another_gpu_is_an_exception(patch):
+    source = 'extern "C" __global__ void jaxflash_sm90_forward() {}'
+    foreign = build.nvrtc.find().compile(source, {}, ["-arch=sm_80"]).cubin
+    with pytest.MonkeyPatch.context() as inner:
+        inner.setattr(build, "cubin", lambda *_: foreign)
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"cannot load .* sm_90: CUDA_ERROR"):
+            attend_to_ones()
+    jax.clear_caches()
+    assert (attend_to_ones() == 1).all()
+
+
+def test_a_failed_launch_is_an_exception(patch):
+    patch(launches, "_persistent_grid", lambda items: 0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="cuLaunchKernel failed: CUDA_ERROR"):
+        attend_to_ones()
+
+
+def test_a_launch_list_from_a_later_release_is_refused(patch):
+    patch(launch_list, "VERSION", 1000)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"version 1000.*upgrade jaxflash"):
+        attend_to_ones()
