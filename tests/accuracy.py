@@ -1,6 +1,6 @@
 """The one accuracy rule, and the runs that it compares.
 
-Against float64 on the same rounded inputs, the largest error may be 2 times and the mean error
+Against a wider reference on the same inputs, the largest error may be 2 times and the mean error
 1.5 times that of plain jax.numpy attention in the same dtype, plus a floor. The floor allows for
 cancellation: it is one rounding of the terms that were summed (see `reference.Exact`).
 """

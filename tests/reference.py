@@ -127,7 +127,7 @@ class _Dense:
 
 
 class Exact(NamedTuple):
-    """A result in float64, with the size of the terms that were summed to make each element."""
+    """A result in float64 or wider, with the size of the terms that were summed to make each element."""
 
     value: np.ndarray
     magnitude: np.ndarray
@@ -135,8 +135,10 @@ class Exact(NamedTuple):
 
 def exact_attention(problem):
     """Returns an `Exact` for each of output, residual, dq, dk, dv and dscale."""
-    dense = _Dense(problem, np.float64)
-    q, k, v, d_out, probs = dense.q, dense.k, dense.v, dense.d_out, dense.probs
+    # A float64 reference would round just as a float64 baseline does, and hide that one's error.
+    dense = _Dense(problem, np.longdouble if problem.query.dtype == np.float64 else np.float64)
+    arrays = dense.q, dense.k, dense.v, dense.d_out, dense.probs
+    q, k, v, d_out, probs = (np.asarray(x, np.float64) for x in arrays)
     scale = abs(problem.scale_value)
 
     def typical_dots(a, b):
@@ -144,7 +146,7 @@ def exact_attention(problem):
         a_norms, b_norms = (np.linalg.norm(x, axis=-1, keepdims=True) for x in (a, b))
         return a_norms / np.sqrt(a.shape[-1]) * b_norms.mT
 
-    d_logit_sizes = probs * (typical_dots(d_out, v) + abs(dense.d_lse))
+    d_logit_sizes = probs * (typical_dots(d_out, v) + np.float64(abs(dense.d_lse)))
     # The residual moves by the weighted mean of its logits' errors, by the relative error of the
     # sum (the 1), and by its own rounding.
     lse_sizes = scale * np.vecdot(abs(q), probs @ abs(k)) + 1 + abs(dense.lse)

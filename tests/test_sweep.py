@@ -43,17 +43,27 @@ def pairwise_variants():
 
 VARIANTS = list(pairwise_variants())
 CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::5]]
-CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[8::11]]
+if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
+    CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[5::14]]
 
-# Hypothesis starts with the first choice of everything, so that one is made a demanding case.
-TILE_SIZES = [176, 16, 64, 80, 96, 128, 192]
-near_tile_edges = st.builds(
-    lambda tile, count, excess: tile * count + excess,
-    st.sampled_from(TILE_SIZES),
-    st.sampled_from([2, 1, 3]),
-    st.sampled_from([1, 0, -1]),
-)
-lengths = st.one_of(near_tile_edges, near_tile_edges.map(lambda n: n + 37), st.integers(0, 48))
+TILE_SIZES = [16, 64, 80, 96, 128, 176, 192]
+
+
+def seed_of(variant):
+    """Depends on the variant alone, so that every back end draws alike."""
+    return zlib.crc32(str(variant).encode())
+
+
+def lengths(first_tile):
+    # Hypothesis starts with the first choice of everything, so that one is made a demanding case.
+    first = first_tile % len(TILE_SIZES)
+    near_edges = st.builds(
+        lambda tile, count, excess: tile * count + excess,
+        st.sampled_from(TILE_SIZES[first:] + TILE_SIZES[:first]),
+        st.sampled_from([2, 1, 3]),
+        st.sampled_from([1, 0, -1]),
+    )
+    return st.one_of(near_edges, near_edges.map(lambda n: n + 37), st.integers(0, 48))
 
 
 @st.composite
@@ -61,7 +71,7 @@ def scales(draw, variant):
     usual = variant.sizes[0] ** -0.5
     if not variant.any_scale:
         return draw(st.sampled_from([None, 0.3 * usual, 3 * usual]))
-    scale = usual * draw(st.sampled_from([-1.3, 0.7, 2.0, 0.0]))
+    scale = usual * draw(st.sampled_from([-1.3, 0.7, 2.0, -0.4, 1.0, 0.0]))
     traced = scale > 0 or draw(st.sampled_from([True, False]))
     return np.asarray(scale, residual_dtype(np.dtype(variant.dtype))) if traced else scale
 
@@ -70,7 +80,7 @@ def query_offsets(batch, query_length, key_length):
     offsets = st.integers(-query_length - 1, key_length + 1)
     per_example = st.lists(offsets, min_size=batch, max_size=batch)
     return st.one_of(
-        st.just(0), st.just("end"), offsets, per_example.map(lambda x: np.array(x, np.int32))
+        st.sampled_from(["end", 0]), offsets, per_example.map(lambda x: np.array(x, np.int32))
     )
 
 
@@ -79,7 +89,7 @@ def cases(draw, variant):
     """Arguments for `random_problem`, which Hypothesis prints when a case fails."""
     batch, key_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([2, 1, 3]))
     group = draw(st.sampled_from([2, 3, 4])) if variant.grouped else 1
-    query_length, key_length = draw(lengths), draw(lengths)
+    query_length, key_length = (draw(lengths(seed_of(variant) >> n)) for n in (0, 8))
     return {
         "batch": batch,
         "query_length": query_length,
@@ -107,9 +117,8 @@ def problem_for(variant, **case):
 
 
 def sweep(variant):
-    # Seeded by the variant alone, so that every back end draws alike. There is no shrinking, since
-    # each step of it would compile a new shape.
-    @hypothesis.seed(zlib.crc32(str(variant).encode()))
+    # There is no shrinking, since each step of it would compile a new shape.
+    @hypothesis.seed(seed_of(variant))
     @hypothesis.settings(
         max_examples=5,
         deadline=None,
