@@ -24,9 +24,6 @@ class ForwardPlan:
     tile_kv: int
     stages: int
     query_stages: int
-    ping_pong: bool = True
-    skip_rescale: bool = False
-    late_wait: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,19 +34,13 @@ class BackwardPlan:
     stages: int
     out_stages: int
     group_splits: int
-    stages_dq: bool = False
-    held: int = 0
-    early_dv: bool = False
-    dq_last: bool = False
-    pass_at: int = 0
-    late_wait: int = 0
 
 
 def plan_forward(sizes: Sizes, variant: Variant) -> ForwardPlan:
     widest = max(sizes.head_dim, sizes.value_dim)
     if widest <= 64:
         tile_q, tile_kv = 192, 128
-    elif widest <= 80:
+    elif widest <= 96:
         tile_q, tile_kv = 192, 96
     elif sizes.value_dim <= 128 and sizes.head_dim <= 192:
         tile_q, tile_kv = 128, 128
@@ -61,8 +52,7 @@ def plan_forward(sizes: Sizes, variant: Variant) -> ForwardPlan:
     stage_bytes = tile_kv * (_row_bytes(sizes.head_dim) + _row_bytes(sizes.value_dim))
     room = SHARED_LIMIT - _BARRIER_BYTES
     query_stages = 2 if 2 * query_bytes + 2 * stage_bytes <= room else 1
-    stages = 4 if query_stages * query_bytes + 4 * stage_bytes <= room else 2
-    return ForwardPlan(tile_q, tile_kv, stages, query_stages)
+    return ForwardPlan(tile_q, tile_kv, 2, query_stages)
 
 
 def _group_splits(sizes: Sizes, variant: Variant, tile_kv: int) -> int:
@@ -79,7 +69,7 @@ def plan_backward(sizes: Sizes, variant: Variant) -> BackwardPlan:
     widest = max(sizes.head_dim, sizes.value_dim)
     if widest <= 128:
         tile_q = 128 if widest <= 64 else 64
-        return BackwardPlan(False, tile_q, 128, 2, 2, _group_splits(sizes, variant, 128), True)
+        return BackwardPlan(False, tile_q, 128, 2, 2, _group_splits(sizes, variant, 128))
     tile_kv = 96 if widest <= 192 else 80
     out_stages = 2 if widest <= 192 else 1
     return BackwardPlan(True, 64, tile_kv, 2, out_stages, _group_splits(sizes, variant, tile_kv))

@@ -127,7 +127,7 @@ class _Dense:
 
 
 class Exact(NamedTuple):
-    """A result in float64 or wider, with the size of the terms that were summed to make each element."""
+    """A result in float64 or wider, and the size of the terms summed to make each element."""
 
     value: np.ndarray
     magnitude: np.ndarray

@@ -16,7 +16,7 @@ _cuda.launch_list _cuda.launches _cuda.calls _cpu _lowering _primitives _attenti
 HEADERS = """
 portable.h mask.h score.h params.h ptx.cuh tile.cuh softmax.cuh schedule.cuh backward_scratch.cuh
 backward_prepare.cuh backward_finish.cuh sm90/pipeline.cuh sm90/wgmma.cuh sm90/load.cuh
-sm90/forward.cuh sm90/backward_pipeline.cuh sm90/dq_writer.cuh sm90/backward_narrow.cuh
+sm90/forward.cuh sm90/dq_turns.cuh sm90/backward_pipeline.cuh sm90/backward_narrow.cuh
 sm90/backward_wide.cuh sm90/backward.cuh
 """.split()  # noqa: SIM905
 

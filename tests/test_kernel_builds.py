@@ -22,7 +22,9 @@ def complaints(log):
     spills = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert len(spills) == 3, f"ptxas no longer reports spills in this form:\n{log}"
     found = ["spills"] if any(map(int, spills)) else []
-    return found + [line for line in log.splitlines() if re.search(r"Performance Loss|warning", line)]
+    return found + [
+        line for line in log.splitlines() if re.search(r"Performance Loss|warning", line)
+    ]
 
 
 def compile_all(launch_lists, cuda_version):

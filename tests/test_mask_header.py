@@ -1,4 +1,4 @@
-"""mask.h, compiled for the host: `visible` against NumPy, and the tile answers against `visible`."""
+"""mask.h, compiled for the host: `visible` against NumPy, and tile answers against `visible`."""
 
 import ctypes
 import itertools

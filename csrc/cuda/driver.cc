@@ -24,10 +24,10 @@ void* FindSymbol(const char* name) {
 
 // Quoting in a second step lets cuda.h's macros add their version suffixes first.
 #define JF_QUOTE(name) #name
-#define JF_DRIVER(name)                                                                 \
-  [] {                                                                                  \
+#define JF_DRIVER(name)                                                                    \
+  [] {                                                                                     \
     static auto* function = reinterpret_cast<decltype(&name)>(FindSymbol(JF_QUOTE(name))); \
-    return function;                                                                    \
+    return function;                                                                       \
   }()
 #define JF_CHECKED(name, ...) Check(JF_DRIVER(name)(__VA_ARGS__), #name)
 

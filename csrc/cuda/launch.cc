@@ -74,7 +74,11 @@ class Interpreter {
  public:
   Interpreter(CUstream stream, int device, ffi::RemainingArgs args, ffi::RemainingRets results,
               std::vector<KernelImage> images)
-      : stream_(stream), device_(device), args_(args), results_(results), images_(std::move(images)) {}
+      : stream_(stream),
+        device_(device),
+        args_(args),
+        results_(results),
+        images_(std::move(images)) {}
 
   void Run(ffi::Span<const int64_t> program) {
     for (size_t at = 0; at < program.size(); ++at) {
@@ -214,7 +218,8 @@ ffi::Error Guarded(Body body) {
 ffi::Error Load(CUstream stream, int32_t device, ffi::RemainingArgs, ffi::RemainingRets,
                 int64_t version, std::string_view kernels, ffi::Span<const int64_t>) {
   return Guarded([&] {
-    for (const KernelImage& image : ReadKernels(version, kernels)) LoadKernel(stream, device, image);
+    for (const KernelImage& image : ReadKernels(version, kernels))
+      LoadKernel(stream, device, image);
   });
 }
 

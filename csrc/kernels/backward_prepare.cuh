@@ -54,7 +54,7 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
 
   float4* const sums = scratch.sums();
   for (int i = threadIdx.x; i < scratch.kSumFloats / 4; i += Config::kThreads) sums[i] = {};
-  if (threadIdx.x < scratch.kTurns) scratch.turns()[threadIdx.x] = 0;
+  if (threadIdx.x == 0) *scratch.turn() = 0;
   if (threadIdx.x == 0 && blockIdx.x == 0) *params.scratch.work_counter = 0;
 
   const bool is_empty = stats.log_sum == -infinity();

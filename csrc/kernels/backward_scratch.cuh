@@ -9,10 +9,9 @@ template <class Config>
 struct QueryTileScratch {
   static constexpr int kChannelBlocks = ceil_div(Config::kHeadDim, 16);
   static constexpr int kSumFloats = 16 * kChannelBlocks * Config::kTileQ;
-  static constexpr int kTurns = 8;  // one counter for each warp that adds to dq
   using Terms = RowTerms<Config::kTileQ>;
   static_assert(sizeof(Terms) == 4 * Config::kTermFloats && kSumFloats == Config::kSumFloats &&
-                kTurns == Config::kTurns);
+                Config::kTurns == 1);
 
   const BackwardScratch& scratch;
   i64 index;
@@ -25,13 +24,23 @@ struct QueryTileScratch {
   }
 
   JF_INLINE Terms* terms() const { return static_cast<Terms*>(scratch.row_terms) + index; }
-  JF_INLINE u32* turns() const { return scratch.dq_turns + index * kTurns; }
+  JF_INLINE u32* turn() const { return scratch.dq_turns + index; }
 
   // dq is summed transposed and in register order: for each 16 channels and each 8 queries, the
   // four floats of lane 0, then those of lane 1, and so on. Every access is then contiguous.
   JF_INLINE float4* sums(int first_channel = 0, int first_query = 0) const {
     const int offset = first_channel * Config::kTileQ + 16 * first_query;
     return reinterpret_cast<float4*>(scratch.dq_sums + index * kSumFloats + offset);
+  }
+
+  // The fragment's rows are channels and its columns are queries.
+  template <int kQueries>
+  JF_INLINE void add(const Fragment<kQueries>& dq, int first_channel, int first_query) const {
+    if (Config::kHeadDim % 64 != 0 && first_channel >= Config::kHeadDim) return;
+    float4* const own = sums(first_channel, first_query) + lane_index();
+    JF_UNROLL for (int i = 0; i < dq.kSize; i += 4) {
+      add_to_global(own + 8 * i, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
+    }
   }
 };
 

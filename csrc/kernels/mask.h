@@ -38,7 +38,8 @@ struct Sequence {
 struct InBounds {
   int query_length, key_length;
 
-  JF_INLINE explicit InBounds(Sequence s) : query_length(s.query_length), key_length(s.key_length) {}
+  JF_INLINE explicit InBounds(Sequence s)
+      : query_length(s.query_length), key_length(s.key_length) {}
   JF_INLINE bool visible(int, int key) const { return key < key_length; }
   JF_INLINE Span keys_for(Span) const { return {0, key_length}; }
   JF_INLINE Span queries_for(Span) const { return {0, query_length}; }

@@ -1,4 +1,4 @@
-// Wrappers for the instructions that every GPU from sm80 on has.
+// Number types, and wrappers for single instructions.
 #pragma once
 
 #include "params.h"
@@ -68,16 +68,15 @@ JF_INLINE Shared& shared_storage() {
 
 JF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-JF_INLINE void load_matrices(u32* matrices, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
-               : "r"(address)
-               : "memory");
-}
-
 JF_INLINE u32 transpose_matrix(u32 matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
+}
+
+JF_INLINE void add_to_global(float4* address, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x.x), "f"(x.y),
+               "f"(x.z), "f"(x.w)
+               : "memory");
 }
 
 JF_INLINE u32 load_acquire(const u32* address) {

@@ -17,7 +17,8 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
 template <int kCols, class Score>
 JF_INLINE void apply_rewrite(Fragment<kCols>& products, const Score& score) {
   if (!score.rewrites()) return;
-  JF_UNROLL for (int i = 0; i < products.kSize; ++i) products[i] = score.rewrite(products[i]);
+  JF_UNROLL for (int i = 0; i < products.kSize; ++i)
+    products[i] = score.rewrite(products[i]);
 }
 
 // Replaces the hidden elements of a warp's tile. With kTransposed, its rows are keys and its
@@ -70,6 +71,10 @@ struct OnlineSoftmax {
     }
   }
 
+  JF_INLINE bool shrinks() const {
+    return __any_sync(kAllLanes, fminf(shrink[0], shrink[1]) < 1.f);
+  }
+
   // Writes the rows' statistics, and gives the factors that normalise the output.
   JF_INLINE void finish(Rows<RowStats> stats, int first_query, float (&normalisers)[2]) const {
     JF_UNROLL for (int r = 0; r < 2; ++r) {
@@ -93,11 +98,13 @@ struct alignas(16) RowTerms {
   float max[kQueries];
   int has_large_scores;
 
-  // In both functions, `first` is the tile's place among these queries.
+  // In both functions, `first` is the tile's place among these queries. Callers read
+  // has_large_scores before they start products, which make shared memory slow.
   template <bool kTransposed, int kCols>
-  JF_INLINE void to_probabilities(Fragment<kCols>& products, float factor, int first) const {
+  JF_INLINE void to_probabilities(Fragment<kCols>& products, float factor, int first,
+                                  bool large) const {
     float slope = factor * kLog2E;
-    if (has_large_scores) {
+    if (large) {
       JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
         const float top = max[first + query_of<kTransposed, kCols>(i)];
         products[i] = fminf(exact_difference(products[i], factor, top), 0.f);

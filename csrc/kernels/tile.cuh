@@ -22,10 +22,12 @@ struct Fragment {
   JF_INLINE float operator[](int i) const { return x[i]; }
 
   JF_INLINE void clear() {
-    JF_UNROLL for (int i = 0; i < kSize; ++i) x[i] = 0.f;
+    JF_UNROLL for (int i = 0; i < kSize; ++i)
+      x[i] = 0.f;
   }
   JF_INLINE void scale_rows(const float (&factors)[2]) {
-    JF_UNROLL for (int i = 0; i < kSize; ++i) x[i] *= factors[half(i)];
+    JF_UNROLL for (int i = 0; i < kSize; ++i)
+      x[i] *= factors[half(i)];
   }
   JF_INLINE void scale(float factor) { scale_rows({factor, factor}); }
 };
@@ -37,13 +39,8 @@ struct PackedFragment {
   u32 x[kSize];
 
   JF_INLINE void pack(const Fragment<kCols>& from) {
-    JF_UNROLL for (int i = 0; i < kSize; ++i) x[i] = Element::pack(from[2 * i], from[2 * i + 1]);
-  }
-  JF_INLINE void unpack(Fragment<kCols>& to) const {
-    JF_UNROLL for (int i = 0; i < kSize; ++i) {
-      const Pair pair = Element::unpack(x[i]);
-      to[2 * i] = pair.low, to[2 * i + 1] = pair.high;
-    }
+    JF_UNROLL for (int i = 0; i < kSize; ++i)
+      x[i] = Element::pack(from[2 * i], from[2 * i + 1]);
   }
 };
 

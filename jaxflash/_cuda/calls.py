@@ -30,14 +30,18 @@ def _pad(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[-1] % 8)])
 
 
-def _describe(variant: Variant, query: jax.Array, key: jax.Array, value: jax.Array) -> launches.Call:
+def _describe(
+    variant: Variant, query: jax.Array, key: jax.Array, value: jax.Array
+) -> launches.Call:
     if str(query.dtype) not in source.DTYPES:
         raise TypeError(
             f"`query` has dtype {query.dtype}, but on a GPU it must be bfloat16 or float16. Cast "
             "`query`, `key` and `value`, for example with `query.astype(jnp.bfloat16)`."
         )
     sizes = Sizes.of(variant, query, key, value)
-    tiles = sizes.batch * sizes.heads * _plan.ceil_div(max(sizes.query_length, sizes.key_length), 64)
+    tiles = (
+        sizes.batch * sizes.heads * _plan.ceil_div(max(sizes.query_length, sizes.key_length), 64)
+    )
     if tiles > _MAX_TILES:
         raise ValueError(
             f"`query` of shape {query.shape} and `key` of shape {key.shape} make {tiles} tiles of "

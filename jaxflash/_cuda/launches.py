@@ -88,9 +88,6 @@ def forward(call: Call, plan: ForwardPlan) -> LaunchList:
         kTileKv=plan.tile_kv,
         kStages=plan.stages,
         kQueryStages=plan.query_stages,
-        kLateWait=plan.late_wait,
-        kPingPong=plan.ping_pong,
-        kSkipRescale=plan.skip_rescale,
     )
     kernel = Kernel(
         header="sm90/forward.cuh",
@@ -121,7 +118,7 @@ def forward(call: Call, plan: ForwardPlan) -> LaunchList:
 def words_per_query_tile(sizes: Sizes, plan: BackwardPlan) -> dict[str, int]:
     """The sizes of the backward's row terms, dq sums and dq turns; see backward_scratch.cuh."""
     padded_dim = 16 * ceil_div(sizes.head_dim, 16)
-    return dict(kTermFloats=3 * plan.tile_q + 4, kSumFloats=plan.tile_q * padded_dim, kTurns=8)
+    return dict(kTermFloats=3 * plan.tile_q + 4, kSumFloats=plan.tile_q * padded_dim, kTurns=1)
 
 
 def backward(call: Call, plan: BackwardPlan, *, has_d_lse: bool, raw_dq: bool) -> LaunchList:
@@ -163,12 +160,6 @@ def backward(call: Call, plan: BackwardPlan, *, has_d_lse: bool, raw_dq: bool) -
         kStages=plan.stages,
         kOutStages=plan.out_stages,
         kReproducible=call.variant.reproducible,
-        kStagesDq=plan.stages_dq,
-        kHeld=plan.held,
-        kEarlyDv=plan.early_dv,
-        kDqLast=plan.dq_last,
-        kLateWait=plan.late_wait,
-        kPassAt=plan.pass_at,
     )
     main = Kernel(
         header="sm90/backward.cuh",

@@ -5,8 +5,9 @@
 //   dv += probs^T d_out           dk += d_scores^T q           dq += d_scores k
 //
 // dq is added to float32 sums in global memory. The scale is applied to dk and dq once, at the end.
-// Warpgroup 0 loads: one warp claims work and streams q and d_out, and one loads k and v. Two
-// warpgroups compute, dividing a step as backward_narrow.cuh or backward_wide.cuh does.
+// In warpgroup 0, one warp claims work and streams q and d_out, one loads k and v, and two may keep
+// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh or
+// backward_wide.cuh does.
 //
 //   barriers    filled by             freed by
 //   work        query warp            every other warp, after the item's last use
@@ -25,8 +26,7 @@ template <class Config, class Group>
 JF_INLINE void consume_backward(const BackwardParams& params, Group group) {
   const Problem& problem = params.problem;
   auto& shared = group.shared;
-  DqWriter<Config> dq_writer = {params.scratch, shared.dq_staging, group.warp};
-  u32 count = 0, key_use = 0;
+  u32 count = 0;
   for (u32 round = 0; !uniform(int(shared.work.wait(round).is_end)); ++round) {
     const BackwardWork& work = shared.work[round];
     const int first_key = uniform(work.first_key), last_tile = uniform(work.query_tiles.begin);
@@ -35,32 +35,32 @@ JF_INLINE void consume_backward(const BackwardParams& params, Group group) {
     const typename Config::Score score = {uniform(work.scale)};
     group.clear();
     if (tiles > 0) {
-      shared.k_ring.wait(key_use);
-      shared.v_ring.wait(key_use);
-      group.begin();
+      shared.k_ring.wait(work.key_use);
+      shared.v_ring.wait(work.key_use);
       // Scratch is indexed in 32 bits here: the host limits the number of query tiles.
-      u32 head_start =
-          uniform(u32(QueryTileScratch<Config>::index_of(problem, work.batch, work.heads.begin, 0)));
+      u32 head_start = uniform(
+          u32(QueryTileScratch<Config>::index_of(problem, work.batch, work.heads.begin, 0)));
 #pragma unroll 1
       for (int heads_left = uniform(work.heads.size()); heads_left > 0; --heads_left) {
 #pragma unroll 1
         for (int tile = last_tile + tiles - 1; tile >= last_tile; --tile) {
-          group.run({count++, key_use, heads_left == 1 && tile == last_tile, tile * Config::kTileQ,
-                     first_key, head_start + tile, mask, score},
-                    dq_writer);
+          group.run({count++,
+                     heads_left == 1 && tile == last_tile,
+                     tile * Config::kTileQ,
+                     first_key,
+                     {params.scratch, head_start + tile},
+                     mask,
+                     score});
         }
         head_start += QueryTileScratch<Config>::tiles(problem);
       }
-      ++key_use;
     }
     using Gradient = typename Config::KeyGradient;
     group.write(params.dk.rows<Gradient>(work.batch, work.kv_head, problem.key_length),
                 params.dv.rows<Gradient>(work.batch, work.kv_head, problem.key_length), first_key,
                 work.scale);
-    dq_writer.pass_turn();
     shared.work.done(round).arrive_as_warp();
   }
-  dq_writer.drain();
 }
 
 template <class Config, class Shared>
@@ -78,6 +78,8 @@ JF_INLINE void backward_over(const BackwardParams& params) {
     const BackwardProducer<Config, Shared> producer = {params, shared};
     if (warp == -1) producer.claim_and_load_queries();
     if (warp == -2) producer.load_keys_and_values();
+    if (Config::kReproducible && warp == -3) producer.take_dq_turns();
+    if (Config::kReproducible && warp == -4) shared.dq_turns.pass_on_each();
   } else {
     Registers<kBackwardGroups>::become_consumer();
     if constexpr (!Config::kWide) {

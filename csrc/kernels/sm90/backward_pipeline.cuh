@@ -3,6 +3,7 @@
 
 #include "backward_scratch.cuh"
 #include "schedule.cuh"
+#include "sm90/dq_turns.cuh"
 #include "sm90/load.cuh"
 
 namespace jaxflash::sm90 {
@@ -16,7 +17,19 @@ struct BackwardWork {
   Span query_tiles;  // walked downwards, so that all key tiles of a head start at the same one
   int query_offset;
   float scale;
+  u32 key_use;  // key tiles loaded before this one: none is, for keys that no query sees
   bool is_end;
+
+  template <class Body>
+  JF_INLINE void for_each_query_tile(Body body) const {
+#pragma unroll 1
+    for (int head = heads.begin; head < heads.end; ++head) {
+#pragma unroll 1
+      for (int tile = query_tiles.end - 1; tile >= query_tiles.begin; --tile) {
+        body(QueryTile{batch, head, tile});
+      }
+    }
+  }
 };
 
 template <class Config, class Exchange>
@@ -31,12 +44,12 @@ struct BackwardShared {
   // What the two groups compute for each other. While one still reads a step's, the other may
   // write the next step's.
   Exchange exchange[2];
-  float4 dq_staging[Config::kStagesDq ? QueryTileScratch<Config>::kSumFloats / 4 : 1];
   RowTerms<Config::kTileQ> terms[Config::kStages];
   Ring<1> k_ring, v_ring;
   Ring<Config::kStages> q_ring;
   Ring<Config::kOutStages> d_out_ring;
   Barrier exchanged[2];
+  DqTurns dq_turns;
   WorkQueue<BackwardWork> work;
 
   JF_INLINE void init() {
@@ -46,7 +59,8 @@ struct BackwardShared {
     d_out_ring.init(kBackwardGroups);
     exchanged[0].init(kBackwardWarps);
     exchanged[1].init(kBackwardWarps);
-    work.ring.init(kBackwardWarps + 1);
+    dq_turns.init(kBackwardWarps);
+    work.ring.init(kBackwardWarps + 1 + Config::kReproducible);
   }
 
   JF_INLINE void send_exchange(u32 step) {
@@ -78,9 +92,9 @@ struct BackwardProducer {
     return work;
   }
 
-  JF_INLINE void load_step(u32 step, int batch, int head, int tile) const {
-    const Corner corner = {batch, head, tile * Config::kTileQ};
-    const auto scratch = QueryTile{batch, head, tile}.in<Config>(params.scratch, params.problem);
+  JF_INLINE void load_step(u32 step, QueryTile place) const {
+    const Corner corner = {place.batch, place.head, place.tile * Config::kTileQ};
+    const auto scratch = place.in<Config>(params.scratch, params.problem);
     const u32 stage = shared.q_ring.stage(step);
     Barrier& full = shared.q_ring.acquire(step);
     full.arrive_expecting(sizeof shared.q[0] + sizeof shared.terms[0]);
@@ -96,17 +110,13 @@ struct BackwardProducer {
     const WorkOrder order = {u32(problem.batch * problem.kv_heads * params.group_splits),
                              u32(ceil_div(problem.key_length, Config::kTileKv)),
                              Config::kReproducible};
-    u32 round = 0, step = 0;
+    u32 round = 0, step = 0, key_use = 0;
     for (u32 index; (index = claim(params.scratch.work_counter)) < order.size(); ++round) {
-      shared.work.push(round, describe(order[index]));
-      const BackwardWork& work = shared.work[round];
-#pragma unroll 1
-      for (int head = work.heads.begin; head < work.heads.end; ++head) {
-#pragma unroll 1
-        for (int tile = work.query_tiles.end - 1; tile >= work.query_tiles.begin; --tile) {
-          load_step(step++, work.batch, head, tile);
-        }
-      }
+      BackwardWork work = describe(order[index]);
+      work.key_use = key_use;
+      key_use += !work.query_tiles.empty();
+      shared.work.push(round, work);
+      shared.work[round].for_each_query_tile([&](QueryTile place) { load_step(step++, place); });
     }
     shared.work.push(round, {.is_end = true});
   }
@@ -114,36 +124,42 @@ struct BackwardProducer {
   JF_INLINE void load_keys_and_values() const {
     prefetch_map(params.k);
     prefetch_map(params.v);
-    u32 use = 0;
     shared.work.for_each([&](const BackwardWork& work, u32) {
       if (work.query_tiles.empty()) return;
       const Corner corner = {work.batch, work.kv_head, work.first_key};
-      if (use > 0) {
+      if (work.key_use > 0) {
         prefetch<typename Shared::ValueTile>(params.v, corner);
         prefetch<typename Shared::KeyTile>(params.k, corner);
       }
-      load_stage(shared.v, shared.v_ring, use, params.v, corner);
-      load_stage(shared.k, shared.k_ring, use++, params.k, corner);
+      load_stage(shared.v, shared.v_ring, work.key_use, params.v, corner);
+      load_stage(shared.k, shared.k_ring, work.key_use, params.k, corner);
     });
+  }
+
+  JF_INLINE void take_dq_turns() const {
+    u32 step = 0;
+    shared.work.for_each([&](const BackwardWork& work, u32) {
+      work.for_each_query_tile([&](QueryTile place) {
+        const typename Config::Mask mask(params.problem.sequence(work.query_offset));
+        const int first_query = place.tile * Config::kTileQ;
+        const Span keys = mask.keys_for({first_query, first_query + Config::kTileQ});
+        const u32 turn = u32(work.first_key) / Config::kTileKv - u32(keys.begin) / Config::kTileKv;
+        shared.dq_turns.take(step++, place.in<Config>(params.scratch, params.problem).turn(), turn);
+      });
+    });
+    shared.dq_turns.take(step, nullptr, 0);
   }
 };
 
 // Where a consumer is: the products of one tile of keys and one tile of queries.
 template <class Config>
 struct BackwardStep {
-  u32 count;    // steps before this one
-  u32 key_use;  // key tiles loaded before this one
+  u32 count;     // steps before this one
   bool is_last;  // for these keys
   int first_query, first_key;
-  i64 scratch_index;
+  QueryTileScratch<Config> scratch;
   typename Config::Mask mask;
   typename Config::Score score;
-
-  // How many key tiles add to these queries' dq before this one.
-  JF_INLINE u32 turn() const {
-    const Span keys = mask.keys_for({first_query, first_query + Config::kTileQ});
-    return u32(first_key) / Config::kTileKv - u32(keys.begin) / Config::kTileKv;
-  }
 };
 
 }  // namespace jaxflash::sm90

@@ -6,7 +6,7 @@
 //   dv^T += d_out^T probs     dk^T += q^T d_scores     dq^T = k^T d_scores^T
 #pragma once
 
-#include "sm90/dq_writer.cuh"
+#include "sm90/backward_pipeline.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -25,7 +25,8 @@ struct OwnPanels {
   Fragment<kKeys> panels[greater(kCount, 1)];
 
   JF_INLINE void clear() {
-    JF_UNROLL for (int i = 0; i < kCount; ++i) panels[i].clear();
+    JF_UNROLL for (int i = 0; i < kCount; ++i)
+      panels[i].clear();
   }
 
   template <int kQueries, class Tile, class Weights>
@@ -48,7 +49,8 @@ struct OwnPanels {
 
 template <int kChannels, int kFirst, int kKeys>
 JF_INLINE void pin(OwnPanels<kChannels, kFirst, kKeys>& own) {
-  JF_UNROLL for (int i = 0; i < own.kCount; ++i) pin(own.panels[i]);
+  JF_UNROLL for (int i = 0; i < own.kCount; ++i)
+    pin(own.panels[i]);
 }
 
 template <class Config, int kGroup>
@@ -66,9 +68,8 @@ struct WideGroup {
   OwnPanels<kValueDim, kGroup, kTileKv> dv;
 
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
-  JF_INLINE void begin() {}
 
-  JF_INLINE void share_scores(const BackwardStep<Config>& step, DqWriter<Config>& dq_writer) {
+  JF_INLINE void share_scores(const BackwardStep<Config>& step) {
     const u32 count = step.count;
     const auto& q = shared.q[shared.q_ring.stage(count)];
     const auto& terms = shared.terms[shared.q_ring.stage(count)];
@@ -79,6 +80,7 @@ struct WideGroup {
     PackedFragment<Element, kOwnKeys> packed;
 
     shared.q_ring.wait(count);
+    const bool large = terms.has_large_scores;
     start_product<kHeadDim, kOverwrite>(scores, q.summed_along_columns(),
                                         shared.k[0].summed_along_columns(kFirstKey));
     shared.d_out_ring.wait(count);
@@ -87,25 +89,24 @@ struct WideGroup {
 
     await_products<1>(scores);
     apply_rewrite(scores, step.score);
-    terms.template to_probabilities<false>(scores, step.score.factor(), warp_row);
-    apply_mask<false>(scores, step.mask, step.first_query + warp_row, step.first_key + kFirstKey, 0.f);
+    terms.template to_probabilities<false>(scores, step.score.factor(), warp_row, large);
+    apply_mask<false>(scores, step.mask, step.first_query + warp_row, step.first_key + kFirstKey,
+                      0.f);
     packed.pack(scores);
     exchange.probs.store(packed, warp_row, kFirstKey);
 
     await_products<0>(d_scores);
-    shared.v_ring.release(step.key_use, step.is_last);
+    shared.v_ring.release(0, step.is_last);
     terms.template to_score_gradients<false>(d_scores, scores, warp_row);
     packed.pack(d_scores);
     exchange.d_scores.store(packed, warp_row, kFirstKey);
     shared.send_exchange(count);
-    dq_writer.pass_turn();
-    dq_writer.await_turn(step);
   }
 
   // Computes one panel of dq, and adds it to global memory while gradient += tile^T weights runs.
   template <int kPanel, class Gradient, class Tile, class Weights>
   JF_INLINE void add_dq_under(Gradient& gradient, const Tile& tile, const Weights& weights,
-                              const BackwardStep<Config>& step, DqWriter<Config>& dq_writer) {
+                              const BackwardStep<Config>& step) {
     if constexpr (kPanel * kPanelCols < kHeadDim) {
       Fragment<kTileQ> dq;
       const auto& d_scores = shared.exchange[step.count % 2].d_scores;
@@ -113,24 +114,26 @@ struct WideGroup {
                                          d_scores.summed_along_columns());
       gradient.template start_adding<kTileQ>(tile, weights);
       await_products<Gradient::kCount>(dq);
-      dq_writer.add(dq, step, kPanel * kPanelCols + warp_row, 0);
+      step.scratch.add(dq, kPanel * kPanelCols + warp_row, 0);
     } else {
       gradient.template start_adding<kTileQ>(tile, weights);
     }
     await_products<0>(gradient);
   }
 
-  JF_INLINE void run(const BackwardStep<Config>& step, DqWriter<Config>& dq_writer) {
-    share_scores(step, dq_writer);
+  JF_INLINE void run(const BackwardStep<Config>& step) {
+    share_scores(step);
     const u32 count = step.count;
     const auto& exchange = shared.exchange[count % 2];
     const auto& q = shared.q[shared.q_ring.stage(count)];
     const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     shared.await_exchange(count);
-    add_dq_under<kGroup>(dv, d_out, exchange.probs, step, dq_writer);
+    if (Config::kReproducible) shared.dq_turns.begin(count);
+    add_dq_under<kGroup>(dv, d_out, exchange.probs, step);
     shared.d_out_ring.release(count);
-    add_dq_under<kGroup + 2>(dk, q, exchange.d_scores, step, dq_writer);
-    shared.k_ring.release(step.key_use, step.is_last);
+    add_dq_under<kGroup + 2>(dk, q, exchange.d_scores, step);
+    if (Config::kReproducible) shared.dq_turns.end(count);
+    shared.k_ring.release(0, step.is_last);
     shared.q_ring.release(count);
   }
 

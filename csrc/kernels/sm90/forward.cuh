@@ -14,8 +14,8 @@
 #pragma once
 
 #include "schedule.cuh"
-#include "softmax.cuh"
 #include "sm90/load.cuh"
+#include "softmax.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -100,8 +100,9 @@ struct ForwardProducer {
   JF_INLINE void load_values() const {
     prefetch_map(params.v);
     u32 use = 0;
-    shared.work.for_each(
-        [&](const ForwardWork& work, u32) { stream(work, shared.v, shared.v_ring, use, params.v); });
+    shared.work.for_each([&](const ForwardWork& work, u32) {
+      stream(work, shared.v, shared.v_ring, use, params.v);
+    });
   }
 
   JF_INLINE void load_queries() const {
@@ -163,10 +164,10 @@ struct ForwardConsumer {
 
   JF_INLINE void start_both() {
     shared.k_ring.wait(step);
-    if (Config::kPingPong) turns.wait();
+    turns.wait();
     start_scores();
     start_values();
-    if (Config::kPingPong) turns.pass();
+    turns.pass();
   }
 
   template <int kInFlight>
@@ -190,7 +191,8 @@ struct ForwardConsumer {
   JF_INLINE void write_stats(float (&normalisers)[2]) {
     const ForwardWork& work = shared.work[round - 1];
     const int length = params.problem.query_length;
-    RowStats* const stats = params.stats + params.problem.head_index(work.batch, work.head) * length;
+    RowStats* const stats =
+        params.stats + params.problem.head_index(work.batch, work.head) * length;
     softmax.finish({stats, 1, length}, work.first_query + 16 * warp, normalisers);
     softmax = {};
   }
@@ -205,7 +207,7 @@ struct ForwardConsumer {
 
   JF_INLINE void run() {
     if (!begin_work()) return;
-    if (Config::kPingPong) turns.start();
+    turns.start();
     shared.k_ring.wait(step);
     start_scores();
     absorb_scores<0>();
@@ -218,18 +220,16 @@ struct ForwardConsumer {
         --tile;
         start_both();
         absorb_scores<1>();
-        if (Config::kLateWait & 1) shared.v_ring.wait(step - 1);
         await_values();
         probs.pack(scores);
-        if (!Config::kSkipRescale || __any_sync(kAllLanes, softmax.shrink[0] != 1.f || softmax.shrink[1] != 1.f))
-        out.scale_rows(softmax.shrink);
+        // Testing first pays only where the output is much wider than the scores.
+        if (Config::kValueDim <= 2 * kTileKv || softmax.shrinks()) out.scale_rows(softmax.shrink);
       }
       ++round;
       if (!begin_work()) break;
       start_both();
       write_stats(normalisers);
       absorb_scores<1>();
-      if (Config::kLateWait & 2) shared.v_ring.wait(step - 1);
       await_values();
       write_output(normalisers);
     }

@@ -13,7 +13,8 @@ constexpr int kGroupThreads = 128, kGroupWarps = 4;
 template <int kConsumerGroups>
 struct Registers {
   static constexpr int kAtLaunch = 512 / (kConsumerGroups + 1) / 8 * 8;
-  static constexpr int kConsumer = (kAtLaunch * (kConsumerGroups + 1) - 24) / kConsumerGroups / 8 * 8;
+  static constexpr int kConsumer =
+      (kAtLaunch * (kConsumerGroups + 1) - 24) / kConsumerGroups / 8 * 8;
   static constexpr int kProducer = kAtLaunch * (kConsumerGroups + 1) - kConsumer * kConsumerGroups;
 
   static JF_INLINE void become_producer() {
@@ -41,14 +42,16 @@ struct Barrier {
   u64 state;
 
   JF_INLINE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
                  : "memory");
   }
   JF_INLINE void arrive(bool condition = true) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::
-                     "r"(shared_address(this)),
-                 "r"(int(condition))
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+            shared_address(this)),
+        "r"(int(condition))
+        : "memory");
   }
   JF_INLINE void arrive_expecting(int bytes) {
     asm volatile(
@@ -83,7 +86,8 @@ struct Ring {
   static JF_INLINE u32 stage(u32 use) { return use % kStages; }
 
   JF_INLINE void init(int readers) {
-    JF_UNROLL for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(readers);
+    JF_UNROLL for (int i = 0; i < kStages; ++i)
+      full[i].init(1), empty[i].init(readers);
   }
   // Waits until the stage is free, and returns the barrier on which to announce its contents.
   JF_INLINE Barrier& acquire(u32 use) {
@@ -127,7 +131,8 @@ struct WorkQueue {
   }
 };
 
-// Lets warpgroups issue their products in turn, so that one's softmax runs under another's products.
+// Lets warpgroups issue their products in turn, so that one's softmax runs under another's
+// products.
 template <int kGroups>
 struct Turns {
   int group;

@@ -1,8 +1,8 @@
 // Tiles in shared memory, and warpgroup products over them and over registers.
 #pragma once
 
-#include "tile.cuh"
 #include "sm90/wgmma_instructions.cuh"  // generated: Wgmma<n> for the element type in use
+#include "tile.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -51,16 +51,6 @@ struct alignas(1024) PanelTile {
   }
   JF_INLINE Operand<AlongRows> summed_along_rows(int first_panel = 0) const {
     return Operand<AlongRows>(shared_address(this) + first_panel * kPanelBytes);
-  }
-
-  template <class Element, int kDepth>
-  JF_INLINE void load(PackedFragment<Element, kDepth>& to, int first_row) const {
-    const int row = first_row + lane_index() % 16;
-    JF_UNROLL for (int n = 0; n < kDepth / 16; ++n) {
-      const int chunk = (n % 4 * 2 + lane_index() / 16) ^ row % 8;
-      load_matrices(to.x + 4 * n,
-                    shared_address(this) + n / 4 * kPanelBytes + row * kPanelRowBytes + 16 * chunk);
-    }
   }
 };
 
@@ -121,17 +111,20 @@ struct alignas(128) MatrixTile {
 // ptxas would serialise every product.
 template <int kCols>
 JF_INLINE void pin(Fragment<kCols>& tile) {
-  JF_UNROLL for (int i = 0; i < tile.kSize; ++i) asm volatile("" : "+f"(tile.x[i])::"memory");
+  JF_UNROLL for (int i = 0; i < tile.kSize; ++i)
+    asm volatile("" : "+f"(tile.x[i])::"memory");
 }
 
 template <class Element, int kCols>
 JF_INLINE void pin(PackedFragment<Element, kCols>& tile) {
-  JF_UNROLL for (int i = 0; i < tile.kSize; ++i) asm volatile("" : "+r"(tile.x[i])::"memory");
+  JF_UNROLL for (int i = 0; i < tile.kSize; ++i)
+    asm volatile("" : "+r"(tile.x[i])::"memory");
 }
 
 template <class Tile, int kCount>
 JF_INLINE void pin(Tile (&tiles)[kCount]) {
-  JF_UNROLL for (int i = 0; i < kCount; ++i) pin(tiles[i]);
+  JF_UNROLL for (int i = 0; i < kCount; ++i)
+    pin(tiles[i]);
 }
 
 enum Accumulate { kOverwrite, kAdd };
@@ -146,7 +139,8 @@ JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
   JF_UNROLL for (int n = 0; n < ceil_div(kDepth, 16); ++n) {
     const bool add = kMode == kAdd || n > 0;
     if constexpr (kLeftInRegisters) {
-      Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.x + 4 * n, right.descriptor(n), add);
+      Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.x + 4 * n, right.descriptor(n),
+                                                     add);
     } else {
       Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(to.x, left.descriptor(n),
                                                                         right.descriptor(n), add);
