@@ -148,7 +148,7 @@ def test_many_sequences_of_one_token(backend):
     problem.d_output[:] = 1
     results = run_jaxflash(problem)
 
-    assert (results["output"].view(np.uint16) == problem.value.view(np.uint16)).all()
+    assert (results["output"].astype(np.float32) == problem.value.astype(np.float32)).all()
     assert (results["dv"].astype(np.float32) == 1).all()
     # The exact value is 0, and the terms that cancel are of the order of 1.
     for name in ("dq", "dk"):
