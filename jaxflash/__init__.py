@@ -5,6 +5,8 @@ import pkgutil
 # Python started in a checkout finds these sources first, and the extension in the installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxflash import masks
 from jaxflash._attention import dot_product_attention
+from jaxflash._varlen import varlen_attention
 
-__all__ = ["dot_product_attention"]
+__all__ = ["dot_product_attention", "masks", "varlen_attention"]

@@ -5,28 +5,46 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxflash import _checks
-from jaxflash._primitives import attend
-from jaxflash._variant import Sizes, Variant, accumulator_dtype
+from jaxflash import _checks, _options, _sequences, _values
+from jaxflash._call import call
+from jaxflash._masks import Mask
+from jaxflash._variant import Sizes, Variant
 
 
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | Mask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     return_residual: bool = False,
+    implementation: Literal["xla", "cudnn"] | None = None,
     query_offset: ArrayLike | Literal["end"] = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    dropout_broadcast: bool = False,
     layout: Literal["BTNH", "BNTH"] = "BTNH",
     reproducible: bool = False,
 ) -> Any:
-    """Computes softmax(scale * query @ key.T) @ value for each head, in memory linear in length.
+    """Computes softmax(scores) @ value for each head, in memory linear in length.
+
+    The score of query i, at position p = i + query_offset, and key j is
+
+        cap(scale * query[i] . key[j]) + bias[i, j] - slope * |p - j|
+
+    It counts only if every mask that is given lets it.
 
     Args:
       query: (batch, query length, heads, dim); the batch axis is optional. float16 or bfloat16,
@@ -34,21 +52,38 @@ def dot_product_attention(
       key: (batch, key length, key heads, dim). Key heads must divide query heads: query head n
         reads key head n // (heads / key heads).
       value: (batch, key length, key heads, value dim).
-      scale: a scalar, 1/sqrt(dim) by default. It may be traced, zero or negative, and has a
+      bias: broadcasts to (batch, heads, query length, key length), in any float dtype. It has a
         gradient.
-      is_causal: query i sees key j only if j <= i + query_offset. Static.
+      mask: booleans that broadcast likewise, True where a score counts, or a mask from
+        `jaxflash.masks`.
+      scale: a scalar, 1/sqrt(dim) by default. It may be zero or negative, and has a gradient.
+      is_causal: a query sees the keys up to its position. Static.
+      query_seq_lengths: (batch,). Queries past their length see nothing.
+      key_value_seq_lengths: (batch,). What lies past a length has no effect, even if it is NaN.
+      local_window_size: (left, right), or one integer for both. A query sees keys p - left to
+        p + right, both included. None leaves a side open.
       return_residual: also return each row's log-sum-exp. Static.
+      implementation: accepted as in `jax.nn.dot_product_attention`. Every value runs our kernels.
       query_offset: the position of the first query among the keys: an int, a (batch,) integer
-        array, or "end", which lines the last query up with the last key. It may be traced.
-      layout: "BNTH" puts heads before length in the inputs and the results. Static.
+        array, or "end", which lines each example's last query up with its last key.
+      segment_ids: (batch, length) integers, or a (query, key) pair of them. A query sees the keys
+        with its own id. Negative ids are padding.
+      logits_soft_cap: c in cap(x) = c * tanh(x / c). Static.
+      alibi_slopes: (heads,). They have a gradient.
+      sinks: (heads,). One more logit in each row's softmax, with no value. They have a gradient.
+      dropout_rate: the share of probabilities that become 0; the rest grow to match. Static.
+      dropout_rng: a random key. It gives the same pattern on every device.
+      dropout_broadcast: use one pattern for all examples and heads. Static.
+      layout: "BNTH" puts heads before length in query, key, value and the results. Static.
       reproducible: add up gradients in a fixed order, so that they have the same bits on every
         run. The output always does. Static.
 
     Returns:
       The output, shaped like `query` but for the value's head size, in its dtype. With
-      `return_residual`, a pair of that and the natural log-sum-exp of the scores: shaped like the
-      output without its last axis, float32 (float64 for float64 inputs) and differentiable.
-      A query that sees no key has output 0, residual -inf and gradients 0.
+      `return_residual`, a pair of that and the natural log-sum-exp of the scores and the sink:
+      shaped like the output without its last axis, float32 (float64 for float64 inputs) and
+      differentiable. A query that sees no key has output 0, residual -inf (or its sink) and
+      gradients 0.
 
     Example:
       >>> import jax.numpy as jnp, jaxflash
@@ -57,61 +92,57 @@ def dot_product_attention(
       >>> jaxflash.dot_product_attention(q, k, v, is_causal=True).ravel().tolist()
       [2.0, 3.0, 4.0]
     """
-    _checks.check_flags(
-        is_causal=is_causal, return_residual=return_residual, reproducible=reproducible
-    )
     _checks.check_layout(layout)
-    variant = Variant(bool(is_causal), layout == "BNTH", bool(reproducible))
-    _checks.check_operands(variant, layout, query, key, value)
-    sizes = Sizes.of(variant, query, key, value)
-    if scale is None:
-        scale = sizes.head_dim**-0.5
-    _checks.check_scale(scale)
-    _checks.check_query_offset(query_offset, sizes.batch)
-    if not isinstance(scale, jax.Array):
-        scale = np.asarray(scale, accumulator_dtype(jnp.result_type(query)))
-    offset = _as_int32(query_offset, sizes)
-    return _attention(query, key, value, scale, offset, variant, bool(return_residual))
-
-
-def _as_int32(offset: Any, sizes: Sizes) -> ArrayLike:
-    """Saturates, which is exact: beyond the lengths, every offset means all keys or none."""
-    limit = np.iinfo(np.int32).max
-    if isinstance(offset, str):
-        offset = sizes.key_length - sizes.query_length
-    if isinstance(offset, int):
-        return np.int32(max(-limit, min(offset, limit)))
-    held = np.iinfo(offset.dtype)
-    if held.max > limit:
-        offset = offset.clip(max(held.min, -limit), limit)
-    return offset.astype(np.int32)
-
-
-@partial(jax.jit, static_argnums=(5, 6))
-def _attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    scale: jax.Array,
-    offset: jax.Array,
-    variant: Variant,
-    return_residual: bool,
-) -> Any:
-    batched = [x if x.ndim == 4 else x[None] for x in (query, key, value)]
-    scale = scale.astype(accumulator_dtype(query.dtype)).reshape(1)
-    out, lse = attend(variant, *_vary_alike([*batched, scale, offset.reshape(-1)]))
-    if not variant.heads_first:
-        lse = lse.swapaxes(1, 2)
-    if query.ndim == 3:
-        out, lse = out[0], lse[0]
-    return (out, lse) if return_residual else out
-
-
-def _vary_alike(operands: list[jax.Array]) -> list[jax.Array]:
-    """For shard_map. The cast's transpose is the sum that a replicated operand's gradient needs."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    union = frozenset().union(*varying)
-    return [
-        lax.pcast(x, tuple(sorted(union - own)), to="varying") if union - own else x
-        for x, own in zip(operands, varying, strict=True)
+    _checks.check_implementation(implementation)
+    sizes = _checks.check_padded(layout, query, key, value)
+    options, static = _options.check(
+        sizes,
+        sizes.batch,
+        jnp.result_type(query),
+        bias=bias,
+        mask=mask,
+        segment_ids=segment_ids,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        dropout_broadcast=dropout_broadcast,
+        reproducible=reproducible,
+    )
+    given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
+    remedy = f"Pass an integer array of shape ({sizes.batch},)."
+    lengths = [
+        None if x is None else _values.check_integers(name, x, sizes.batch, remedy)
+        for name, x in given.items()
     ]
+    return _attention([query, key, value], lengths, options, static, layout == "BNTH")
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _attention(
+    arrays: list[jax.Array],
+    lengths: list[jax.Array | None],
+    options: _options.Options,
+    static: _options.StaticOptions,
+    heads_first: bool,
+) -> Any:
+    batched = [_values.with_rank(x, 4) for x in arrays]
+    sizes = Sizes.of(Variant(heads_first), *batched)
+    out, lse = call(
+        batched,
+        _sequences.padded(sizes.query_length, lengths[0]),
+        _sequences.padded(sizes.key_length, lengths[1]),
+        options,
+        static,
+        heads_first=heads_first,
+        is_ragged=any(x is not None for x in lengths),
+    )
+    rows = arrays[0].shape[:-1]
+    out = out.reshape(*rows, sizes.value_dim)
+    return (out, lse.reshape(rows)) if static.return_residual else out

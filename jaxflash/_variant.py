@@ -7,13 +7,38 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
+class PatternNode(NamedTuple):
+    """One step of a pattern in postfix order, named as in pattern.h.
+
+    "Both" and "Either" combine the last two. Every other kind reads the next pattern operand.
+    """
+
+    kind: str
+    sizes: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Variant:
     """Every option that is not an operand."""
 
-    is_causal: bool = False
     heads_first: bool = False
     reproducible: bool = False
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    pattern: tuple[PatternNode, ...] = ()
+    sequences: int = 1  # in each batch element: more than one when tokens are packed
+    # Whether the table of sequences may hide scores by diagonals, and by lengths.
+    is_banded: bool = False
+    is_ragged: bool = False
+
+    @property
+    def dropout_threshold(self) -> int:
+        """16-bit draws below this drop their score."""
+        return round(self.dropout_rate * 2**16)
+
+    @property
+    def dropout_gain(self) -> float:
+        return 1 / (1 - self.dropout_rate) if self.dropout_rate < 1 else 0.0
 
     @property
     def head_axis(self) -> int:

@@ -3,11 +3,18 @@
 
 #ifdef __CUDACC__
 #define JF_INLINE __device__ __forceinline__
+#define JF_UNROLL _Pragma("unroll")
 #else
 #define JF_INLINE inline
+#define JF_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace jaxflash {
+
+// NVRTC has no <cstdint>.
+using i64 = long long;
+using u32 = unsigned;
+using u64 = unsigned long long;
 
 JF_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
 JF_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }

@@ -1,0 +1,103 @@
+"""Turns checked options into the operands of one fused call."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash import _patterns, _sequences
+from jaxflash._gradients import attend
+from jaxflash._operands import Operands, Sides
+from jaxflash._options import Options, StaticOptions
+from jaxflash._values import with_rank
+from jaxflash._variant import Sizes, Variant, accumulator_dtype
+
+
+def call(
+    arrays: list[jax.Array],
+    queries: _sequences.Axis,
+    keys: _sequences.Axis,
+    options: Options,
+    static: StaticOptions,
+    *,
+    heads_first: bool = False,
+    is_ragged: bool = True,
+    is_packed: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Gives the output and the log-sum-exp, in one layout. `arrays` are q, k and v, batched."""
+    query, key, value = arrays
+    layout = Variant(heads_first)
+    sizes = Sizes.of(layout, *arrays)
+    if 0 in (sizes.batch, sizes.heads, sizes.query_length, sizes.key_length):
+        options = options._replace(mask=None, bias=None)
+    if sizes.key_length == 0:  # one key past the length lets the kernels write sinks' residuals
+        widths = [(0, int(axis == 4 + layout.length_axis)) for axis in range(4)]
+        keys = keys._replace(rows=keys.rows.at[-1].set(1) if is_packed else 1)
+        key, value, is_ragged = jnp.pad(key, widths), jnp.pad(value, widths), True
+
+    offset = options.query_offset
+    offset = keys.lengths - queries.lengths if offset is None else offset.reshape(-1)
+    mask = _patterns.split(options.mask, offset)
+    examples = queries.lengths.size if is_packed else sizes.batch
+    variant = Variant(
+        heads_first=heads_first,
+        reproducible=static.reproducible,
+        soft_cap=static.soft_cap,
+        dropout_rate=static.dropout_rate,
+        pattern=mask.nodes,
+        sequences=examples + 2 if is_packed else 1,
+        is_banded=bool(mask.windows),
+        is_ragged=is_ragged,
+    )
+
+    def place(side: jax.Array) -> jax.Array:
+        if not is_packed:
+            return side[:, None]
+        return (side if len(side) == 1 else _sequences.with_spare_sequences(side))[None]
+
+    sides = _score_sides(options, static, query.dtype, examples, sizes.heads)
+    sides = jax.tree.map(place, sides._replace(patterns=mask.operands))
+    table = _sequences.table(queries, keys, offset, mask.windows, is_packed)[:, None, None]
+    sides = sides._replace(sequences=table[None] if is_packed else table[:, None])
+    out, lse = attend(variant, _vary_alike(Operands(query, key, value, sides)))
+    return out, lse if heads_first else lse.swapaxes(1, 2)
+
+
+def _score_sides(
+    options: Options, static: StaticOptions, dtype: Any, examples: int, heads: int
+) -> Sides:
+    wide = accumulator_dtype(dtype)
+
+    def per_head(x: jax.Array | None) -> jax.Array | None:
+        return None if x is None else x.astype(wide).reshape(1, x.size, 1, 1)
+
+    bias, seeds = options.bias, None
+    if bias is not None:
+        is_read_as_it_is = bias.dtype in (jnp.float16, jnp.bfloat16) and wide == jnp.float32
+        bias = with_rank(bias if is_read_as_it_is else bias.astype(wide), 4)
+    if static.dropout_rate:
+        shape = (1, 1) if static.dropout_broadcast else (examples, heads)
+        seeds = jax.random.bits(options.dropout_rng, shape, jnp.uint32)[..., None, None]
+    return Sides(
+        scale=per_head(options.scale),
+        sequences=None,
+        bias=bias,
+        slopes=per_head(options.slopes),
+        sinks=per_head(options.sinks),
+        seeds=seeds,
+    )
+
+
+def _vary_alike(operands: Operands) -> Operands:
+    """For shard_map. The cast's transpose is the sum that a replicated operand's gradient needs."""
+
+    def varying(x: jax.Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    def widen(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(union - varying(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    union = frozenset().union(*map(varying, jax.tree.leaves(operands)))
+    return jax.tree.map(widen, operands)

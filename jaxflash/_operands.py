@@ -1,0 +1,54 @@
+"""The arrays that the primitives and the back ends take and give."""
+
+from typing import Any, NamedTuple
+
+
+class Sides(NamedTuple):
+    """The operands beside query, key and value. Those of an option that is off are None.
+
+    A primitive sees them shaped (*batch, sequences, heads, rows, cols), where batch axes, sequences
+    and heads may have size 1. A back end sees (entries, heads or 1, rows, cols); see side.h.
+    """
+
+    scale: Any  # one accumulator value
+    sequences: Any  # one row of int32: band.h's Sequence
+    bias: Any = None  # (query length or 1, key length or 1), in its own float dtype
+    slopes: Any = None  # one accumulator value
+    sinks: Any = None  # one accumulator value
+    seeds: Any = None  # one uint32; see dropout.h
+    patterns: tuple[Any, ...] = ()  # see pattern.h
+
+
+class Operands(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+    sides: Sides
+
+
+class Outcome(NamedTuple):
+    """What the backward pass needs beside the operands."""
+
+    out: Any
+    stats: Any
+    d_out: Any
+    d_lse: Any  # (*batch, heads, query length), or None
+
+
+class Wanted(NamedTuple):
+    """Which side operands need gradients.
+
+    For the scale, dq is left unscaled and in the accumulator's dtype, so that it gives both.
+    """
+
+    scale: bool = False
+    bias: bool = False
+    slopes: bool = False
+
+
+class Gradients(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+    bias: Any = None  # like the bias
+    slopes: Any = None  # (*batch, heads), in the accumulator's dtype

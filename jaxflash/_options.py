@@ -1,0 +1,170 @@
+"""Checks the options that the entry points share, and sorts them into arrays and static ones."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash import _checks, _masks, _values
+from jaxflash._values import as_array, describe, is_array, is_real
+from jaxflash._variant import Sizes, accumulator_dtype
+
+_CAP_RANGE = 1e-30, 1e30  # within which the cap neither vanishes nor overflows in float32
+
+
+class Options(NamedTuple):
+    """What may be traced. An option that is off is None."""
+
+    scale: Any
+    query_offset: Any  # None stands for "end"
+    mask: _masks.Mask | None
+    bias: Any
+    slopes: Any
+    sinks: Any
+    dropout_rng: Any
+
+
+class StaticOptions(NamedTuple):
+    soft_cap: float | None
+    dropout_rate: float
+    dropout_broadcast: bool
+    reproducible: bool
+    return_residual: bool
+
+
+def check(
+    sizes: Sizes,
+    examples: int,
+    dtype: Any,
+    *,
+    bias: Any = None,
+    segment_ids: Any = None,
+    mask: Any,
+    scale: Any,
+    is_causal: Any,
+    local_window_size: Any,
+    return_residual: Any,
+    query_offset: Any,
+    logits_soft_cap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    dropout_rate: Any,
+    dropout_rng: Any,
+    dropout_broadcast: Any,
+    reproducible: Any,
+) -> tuple[Options, StaticOptions]:
+    flags = dict(
+        dropout_broadcast=dropout_broadcast,
+        reproducible=reproducible,
+        return_residual=return_residual,
+    )
+    _checks.check_flags(is_causal=is_causal, **flags)
+    scores = examples, sizes.heads, sizes.query_length, sizes.key_length
+    rate = _dropout_rate(dropout_rate)
+    options = Options(
+        scale=_scale(sizes.head_dim**-0.5 if scale is None else scale, dtype),
+        query_offset=_masks.check_query_offset(query_offset, examples),
+        mask=_mask(scores, mask, is_causal, local_window_size, segment_ids),
+        bias=_bias(bias, scores),
+        slopes=_per_head("alibi_slopes", alibi_slopes, sizes.heads),
+        sinks=_per_head("sinks", sinks, sizes.heads),
+        dropout_rng=_dropout_rng(dropout_rng, rate) if rate else None,
+    )
+    return options, StaticOptions(_soft_cap(logits_soft_cap), rate, *map(bool, flags.values()))
+
+
+def _scale(scale: Any, dtype: Any) -> Any:
+    if not is_real(scale) or np.ndim(scale) > 0:
+        raise TypeError(
+            f"`scale` is {describe(scale)}, but must be a real scalar. Pass a number, or None "
+            "for 1/sqrt(head size); multiply any other scale into `query`."
+        )
+    return scale if isinstance(scale, jax.Array) else np.asarray(scale, accumulator_dtype(dtype))
+
+
+def _mask(
+    scores: _masks.ScoreShape, mask: Any, is_causal: bool, window: Any, segment_ids: Any
+) -> _masks.Mask | None:
+    parts = [_masks.causal()] if is_causal else []
+    if isinstance(window, tuple | list) or (is_array(window) and window.ndim == 1):
+        if len(window) != 2:
+            raise ValueError(
+                f"`local_window_size` has {len(window)} entries. Pass (left, right), or one "
+                "integer for both."
+            )
+        parts.append(_masks.Window(*(_masks.check_side("local_window_size", x) for x in window)))
+    elif window is not None:
+        parts.append(_masks.Window(*[_masks.check_side("local_window_size", window)] * 2))
+    if segment_ids is not None:
+        parts.append(_masks.make_segments("segment_ids", segment_ids))
+    if mask is not None:
+        parts.append(_masks.as_mask(mask))
+    for part in parts:
+        part._check(scores)
+    return _masks.all_of(parts)
+
+
+def _bias(bias: Any, scores: _masks.ScoreShape) -> Any:
+    if bias is None:
+        return None
+    bias = as_array(bias)
+    if not is_real(bias) and not (is_array(bias) and bias.dtype == bool):
+        remedy = "as `mask=`" if isinstance(bias, _masks.Mask) else "an array of floats"
+        raise TypeError(f"`bias` is {describe(bias)}, but must be real. Pass it {remedy}.")
+    _values.check_broadcast("bias", np.shape(bias), scores, _masks.SCORE_AXES)
+    return bias
+
+
+def _per_head(name: str, values: Any, heads: int) -> Any:
+    if values is None:
+        return None
+    values, remedy = as_array(values), "Pass one number for each of the query's heads."
+    if not is_real(values):
+        raise TypeError(f"`{name}` is {describe(values)}, but must be real. {remedy}")
+    if np.shape(values) != (heads,):
+        raise ValueError(
+            f"`{name}` has shape {np.shape(values)}, but must have {(heads,)}. {remedy}"
+        )
+    return values
+
+
+def _static_number(name: str, x: Any) -> float:
+    if not is_real(x) or np.ndim(x) > 0 or isinstance(x, jax.core.Tracer):
+        raise TypeError(
+            f"`{name}` is {describe(x)}, but must be a Python number. Under `jax.jit`, list it in "
+            "`static_argnames`."
+        )
+    return float(x)
+
+
+def _soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    least, greatest = _CAP_RANGE
+    if not least <= _static_number("logits_soft_cap", cap) <= greatest:
+        raise ValueError(
+            f"`logits_soft_cap` is {cap}, but must lie between {least} and {greatest}. "
+            "Pass None for no cap."
+        )
+    return float(cap)
+
+
+def _dropout_rate(rate: Any) -> float:
+    if not 0 <= _static_number("dropout_rate", rate) <= 1:
+        raise ValueError(
+            f"`dropout_rate` is {rate}, but must lie between 0 and 1. Pass the share to drop."
+        )
+    return float(rate)
+
+
+def _dropout_rng(rng: Any, rate: float) -> Any:
+    if is_array(rng):
+        if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and rng.ndim == 0:
+            return rng
+        if rng.dtype == np.uint32 and rng.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
+            return rng
+    raise TypeError(
+        f"`dropout_rng` is {describe(rng)}, but `dropout_rate` is {rate}, so it must be one random "
+        "key. Pass one such as `jax.random.key(0)`, or set the rate to 0."
+    )

@@ -1,0 +1,107 @@
+"""Splits a mask into a band and a pattern, and lays the pattern's operands out for pattern.h."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxflash import _masks
+from jaxflash._masks import Mask
+from jaxflash._values import with_rank
+from jaxflash._variant import PatternNode
+
+MAX_OPERANDS = 16  # kMaxPatterns in params.h
+_GROUP = 16  # Segments::kGroup
+
+
+class SplitMask(NamedTuple):
+    windows: list[Any]  # those that hide their scores whatever the rest says
+    nodes: tuple[PatternNode, ...]
+    operands: tuple[jax.Array, ...]  # each (examples or 1, heads or 1, rows, cols)
+
+
+def split(mask: Mask | None, offset: jax.Array) -> SplitMask:
+    factors = [] if mask is None else _factors(mask)
+    rest = _masks.all_of([x for x in factors if not isinstance(x, _masks.Window)])
+    steps = [] if rest is None else _postfix(rest, offset)
+    operands = tuple(operand for _, operand in steps if operand is not None)
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(
+            f"`mask` combines {len(operands)} parts, but one call takes at most {MAX_OPERANDS}. "
+            "Merge some with `to_dense`, or into one `blocks` layout."
+        )
+    windows = [x for x in factors if isinstance(x, _masks.Window)]
+    return SplitMask(windows, tuple(node for node, _ in steps), operands)
+
+
+def _factors(mask: Mask) -> list[Mask]:
+    return _factors(mask.first) + _factors(mask.second) if isinstance(mask, _masks.Both) else [mask]
+
+
+def _postfix(mask: Any, offset: jax.Array) -> list[tuple[PatternNode, Any]]:
+    def row(*values: Any) -> jax.Array:
+        return jnp.stack(values, -1).astype(jnp.int32).reshape(-1, 1, 1, len(values))
+
+    match type(mask):
+        case _masks.Both | _masks.Either:
+            parts = _postfix(mask.first, offset) + _postfix(mask.second, offset)
+            return [*parts, (PatternNode(type(mask).__name__), None)]
+        case _masks.Window:
+            return [(PatternNode("Diagonals"), row(*mask.diagonals(offset)))]
+        case _masks.Chunks:
+            return [(PatternNode("Chunks", (mask.size,)), row(offset))]
+        case _masks.Prefix:
+            return [(PatternNode("Prefix"), row(mask.lengths))]
+        case _masks.Segments:
+            return [(PatternNode("Segments"), _segment_groups(mask.query_ids, mask.key_ids))]
+        case _masks.Blocks:
+            return [(PatternNode("Blocks", mask.sizes), with_rank(mask.layout, 4))]
+        case _:
+            return [(PatternNode("Bits"), _pack_bits(with_rank(mask.values, 4)))]
+
+
+def _pack_bits(mask: jax.Array) -> jax.Array:
+    """Written as one elementwise pass, so that XLA can fuse it with whatever made the mask."""
+    *leading, keys = mask.shape
+    if keys == 1:
+        return jnp.where(mask, jnp.uint32(2**32 - 1), jnp.uint32(0))
+    words = -(-keys // 32)
+    bits = jnp.pad(mask, [(0, 0)] * 3 + [(0, 32 * words - keys)]).reshape(*leading, words, 32)
+    shifted = (bits[..., i].astype(jnp.uint32) << i for i in range(32))
+    return functools.reduce(operator.or_, shifted)
+
+
+def _segment_groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
+    pair = _as_int32_ids([with_rank(ids, 2) for ids in (query_ids, key_ids)])
+    batch = max(ids.shape[0] for ids in pair)
+    groups = -(-max(ids.shape[1] for ids in pair) // _GROUP)
+    columns = []
+    for ids, padding in zip(pair, (-1, -2), strict=True):
+        ids = jnp.pad(ids, [(0, 0), (0, groups * _GROUP - ids.shape[1])], mode="edge")
+        ids = jnp.where(ids < 0, padding, ids).reshape(-1, groups, _GROUP)
+        ids = jnp.broadcast_to(ids, (batch, groups, _GROUP))
+        hashes = jnp.where(ids < 0, 0, jnp.int32(1) << (ids % 31))
+        summary = [
+            jnp.where(ids < 0, np.iinfo(np.int32).max, ids).min(-1),
+            ids.min(-1),
+            ids.max(-1),
+            lax.reduce_or(hashes, (2,)),
+        ]
+        columns += [ids, jnp.stack(summary, -1)]
+    return jnp.concatenate(columns, -1)[:, None]
+
+
+def _as_int32_ids(pair: list[jax.Array]) -> list[jax.Array]:
+    """Ids too wide for int32 are replaced with their ranks, since a cast could make two equal."""
+    if all(np.can_cast(ids.dtype, np.int32) for ids in pair):
+        return [ids.astype(jnp.int32) for ids in pair]
+    wide = [ids.astype(jax.dtypes.canonicalize_dtype(np.uint64)) for ids in pair]
+    ordered = jnp.sort(jnp.concatenate([ids.ravel() for ids in wide]))
+    return [
+        jnp.where(ids < 0, -1, jnp.searchsorted(ordered, x).astype(jnp.int32))
+        for ids, x in zip(pair, wide, strict=True)
+    ]

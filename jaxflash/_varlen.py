@@ -1,0 +1,131 @@
+"""The entry point for packed tokens."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash import _checks, _masks, _options, _sequences, _values
+from jaxflash._call import call
+
+
+def varlen_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    mask: _masks.Mask | None = None,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike | Literal["end"] = "end",
+    logits_soft_cap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    dropout_broadcast: bool = False,
+    reproducible: bool = False,
+) -> Any:
+    """Attention within each of several sequences whose tokens lie end to end.
+
+    Sequence n has queries `cu_seqlens_q[n]:cu_seqlens_q[n + 1]`, and keys likewise. Each gives what
+    `dot_product_attention` gives for example n of a padded batch. The offsets may be traced, and
+    sequences may be empty. Rows outside every sequence have no effect; their output and gradients
+    are 0, and their residual is -inf.
+
+    Args:
+      query: (query tokens, heads, dim).
+      key: (key tokens, key heads, dim).
+      value: (key tokens, key heads, value dim).
+      cu_seqlens_q: (sequences + 1,) integers that never fall.
+      cu_seqlens_k: the same for keys and values.
+      mask: built from `causal`, `window`, `chunks` and `prefix`, in positions within a sequence.
+      query_offset: by default, each sequence's last query lines up with its last key.
+
+    The other options and the results are those of `dot_product_attention`.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxflash
+      >>> q = k = jnp.zeros((4, 1, 8), jnp.bfloat16)
+      >>> v = jnp.array([2, 4, 6, 8], jnp.bfloat16).reshape(4, 1, 1)
+      >>> offsets = jnp.array([0, 2, 3])
+      >>> jaxflash.varlen_attention(q, k, v, offsets, offsets).ravel().tolist()
+      [3.0, 3.0, 6.0, 0.0]
+    """
+    sizes = _checks.check_packed(query, key, value)
+    offsets = [
+        _check_offsets("cu_seqlens_q", cu_seqlens_q, sizes.query_length),
+        _check_offsets("cu_seqlens_k", cu_seqlens_k, sizes.key_length),
+    ]
+    if offsets[0].shape != offsets[1].shape:
+        raise ValueError(
+            f"`cu_seqlens_k` has shape {offsets[1].shape} and `cu_seqlens_q` has shape "
+            f"{offsets[0].shape}, but they must be equal. Repeat an offset for an empty sequence."
+        )
+    _check_mask(mask)
+    options, static = _options.check(
+        sizes,
+        len(offsets[0]) - 1,
+        jnp.result_type(query),
+        mask=mask,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        dropout_broadcast=dropout_broadcast,
+        reproducible=reproducible,
+    )
+    return _attention([query, key, value], offsets, options, static)
+
+
+def _check_offsets(name: str, given: Any, tokens: int) -> Any:
+    remedy = "Pass the start of each sequence, and then the end of the last."
+    offsets = _values.check_integers(name, given, None, remedy)
+    if offsets.ndim == 0 or offsets.size == 0:
+        raise ValueError(f"`{name}` has shape {offsets.shape}, but must be a vector. {remedy}")
+    # Reading a JAX array would wait for the device, so the kernels' table clips those instead.
+    on_host = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
+    if on_host and (np.diff(given, prepend=0, append=tokens) < 0).any():
+        raise ValueError(
+            f"`{name}` is {np.array2string(np.asarray(given), threshold=12)}, but must never "
+            f"fall, and must stay between 0 and the {tokens} tokens. {remedy}"
+        )
+    return offsets
+
+
+def _check_mask(mask: Any) -> None:
+    by_position = _masks.Window, _masks.Chunks, _masks.Prefix
+    if mask is None:
+        return
+    for part in mask._leaves() if isinstance(mask, _masks.Mask) else [mask]:
+        if not isinstance(part, by_position):
+            raise TypeError(
+                f"`mask` holds {_values.describe(part)}, but with packed tokens it must be built "
+                "from `causal`, `window`, `chunks` and `prefix`. For other masks, use "
+                "`dot_product_attention` with `segment_ids`."
+            )
+
+
+@partial(jax.jit, static_argnums=3)
+def _attention(
+    arrays: list[jax.Array],
+    offsets: list[jax.Array],
+    options: _options.Options,
+    static: _options.StaticOptions,
+) -> Any:
+    queries, keys = (_sequences.packed(len(arrays[i]), offsets[i]) for i in (0, 1))
+    out, lse = call([x[None] for x in arrays], queries, keys, options, static, is_packed=True)
+    return (out[0], lse[0]) if static.return_residual else out[0]
