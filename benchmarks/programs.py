@@ -3,21 +3,22 @@
 import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.stages import Compiled
 
+from benchmarks.extras import NO_EXTRAS, Extras, make_extras
 from benchmarks.results import is_ours
-from benchmarks.runners import Runner
+from benchmarks.runners import Runner, run_jaxflash, run_sparse_reference
 from benchmarks.workloads import Workload
 
-RESULT_NAMES = ("output", "dq", "dk", "dv")
+RESULT_NAMES = ("output", "dq", "dk", "dv", "dbias")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Programs:
     """One row's programs. A runner that could not be traced or compiled holds its exception."""
 
@@ -25,17 +26,28 @@ class Programs:
     mode: str
     make_inputs: Future[Compiled]
     differences: Future[Compiled]
-    steps: dict[str, Future[Compiled]]
+    steps: dict[str, Future[Compiled]] = field(default_factory=dict)
+    without_dropout: dict[str, Future[Compiled]] = field(default_factory=dict)
+    reference: dict[str, Future[Compiled]] = field(default_factory=dict)  # where no peer can check
+    dense_step: Future[Compiled] | None = None  # jaxflash without the block layout
 
 
-def differences(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
+def differences(
+    workload: Workload, results: Sequence[jax.Array], expected: Sequence[jax.Array]
+) -> jax.Array:
     """Each result's relative error in its worst example and head, where a bad tile stands out."""
+
+    def widen(x: jax.Array) -> jax.Array:
+        if workload.is_padded:  # peers leave what they like past a length
+            is_token = jnp.arange(x.shape[1]) < jnp.asarray(workload.lengths())[:, None]
+            x = jnp.where(is_token[:, :, None, None], x, 0)
+        return x.astype(jnp.float32)
 
     def norms(x: jax.Array) -> jax.Array:
         return jnp.sqrt(jnp.square(x).sum((1, 3)))
 
     pairs = zip(results, expected, strict=True)
-    widened = [(a.astype(jnp.float32), b.astype(jnp.float32)) for a, b in pairs]
+    widened = [(widen(a), widen(b)) for a, b in pairs]
     errors = jnp.stack([(norms(a - b) / norms(b)).max() for a, b in widened])
     # Said outright, because XLA's maximum does not keep a NaN on every platform.
     all_finite = jnp.stack([jnp.isfinite(a - b).all() for a, b in widened])
@@ -46,7 +58,11 @@ def start_compiling(
     workload: Workload, modes: Sequence[str], runners: Mapping[str, Runner], pool: Executor
 ) -> list[Programs]:
     device = jax.devices(workload.platform)[0]
-    operands, d_output = jax.eval_shape(workload.make_inputs)
+
+    def all_inputs() -> tuple[Any, ...]:
+        return *workload.make_inputs(), make_extras(workload)
+
+    inputs = operands, d_output, _ = jax.eval_shape(all_inputs)
 
     def lower(function: Any, *arguments: Any) -> jax.stages.Lowered:
         with jax.default_device(device):
@@ -55,29 +71,52 @@ def start_compiling(
     def submit(function: Any, *arguments: Any) -> Future[Compiled]:
         return pool.submit(lambda: lower(function, *arguments).compile())
 
-    def submit_step(name: str, mode: str) -> Future[Compiled]:
-        step = functools.partial(_step, functools.partial(runners[name], workload), mode)
+    def submit_step(name: str, mode: str, workload: Workload = workload) -> Future[Compiled]:
+        step = functools.partial(_step, runners[name], workload, mode)
         if is_ours(name):  # most of our compilation happens while lowering
-            return submit(step, operands, d_output)
+            return submit(step, *inputs)
         try:  # peers are lowered here, since not all of them can be on several threads at once
-            return pool.submit(lower(step, operands, d_output).compile)
+            return pool.submit(lower(step, *inputs).compile)
         except Exception as error:
             failed: Future[Compiled] = Future()
             failed.set_exception(error)
             return failed
 
-    make_inputs = submit(workload.make_inputs)
+    make_inputs = submit(all_inputs)
     rows = []
     for mode in modes:
         results = (d_output, *operands) if mode == "training" else (d_output,)
-        steps = {name: submit_step(name, mode) for name in runners}
-        check = submit(differences, results, results)
-        rows.append(Programs(workload, mode, make_inputs, check, steps))
+        check = submit(functools.partial(differences, workload), results, results)
+        programs = Programs(workload, mode, make_inputs, check)
+        for name in runners:
+            step = programs.steps[name] = submit_step(name, mode)
+            if workload.dropout_rate and not (step.done() and step.exception()):
+                undropped = replace(workload, dropout_rate=0.0)
+                programs.without_dropout[name] = submit_step(name, mode, undropped)
+        if workload.block_share:
+            reference = functools.partial(_step, run_sparse_reference, workload, mode)
+            programs.reference["plain JAX"] = submit(reference, *inputs)
+            programs.dense_step = submit(functools.partial(_dense_step, workload, mode), *inputs)
+        rows.append(programs)
     return rows
 
 
-def _step(attend: Any, mode: str, operands: Any, d_output: jax.Array) -> tuple[jax.Array, ...]:
+def _step(
+    runner: Runner,
+    workload: Workload,
+    mode: str,
+    operands: Any,
+    d_output: jax.Array,
+    extras: Extras,
+) -> tuple[jax.Array, ...]:
+    attend = functools.partial(runner, workload, extras=extras)
     if mode == "forward":
         return (attend(*operands),)
     output, pullback = jax.vjp(attend, *operands)
     return output, *pullback(d_output)
+
+
+def _dense_step(
+    workload: Workload, mode: str, operands: Any, d_output: jax.Array, _: Extras
+) -> tuple[jax.Array, ...]:
+    return _step(run_jaxflash, workload, mode, operands, d_output, NO_EXTRAS)

@@ -2,9 +2,9 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks.results import Row, is_ours
+from benchmarks.results import Row
 
 LEGEND = (
     "Each runner shows its rate and (its peak memory in MiB).\n"
@@ -12,10 +12,17 @@ LEGEND = (
 )
 CELL_WIDTH = 14
 
+# What the summary averages: a title, the figure of a row, and which end is the worst.
+FIGURES: list[tuple[str, Callable[[Row], float | None], Callable]] = [
+    ("jaxflash", Row.ratio, min),
+    ("share of the dense time", Row.share_of_dense_time, max),
+    ("time of reproducible", Row.reproducible_cost, max),
+]
+
 
 def header(runners: Sequence[str]) -> str:
     names = "".join(f"{name:>{_width(name)}}" for name in runners)
-    return f"{LEGEND}\n\n{'workload':19}{'mode':9}{'unit':7}{names}  ratio"
+    return f"{LEGEND}\n\n{'workload':21}{'mode':9}{'unit':7}{names}  ratio"
 
 
 def format_row(row: Row, runners: Sequence[str]) -> str:
@@ -24,13 +31,19 @@ def format_row(row: Row, runners: Sequence[str]) -> str:
             return "FAILED" if name in row.failures else "skipped"
         return f"{row.rate(name):.0f} ({row.measurements[name].peak_bytes / 2**20:.0f})"
 
-    line = f"{row.workload:19}{row.mode:9}{row.unit}"
+    line = f"{row.workload:21}{row.mode:9}{row.unit}"
     line += "".join(f"{cell(name):>{_width(name)}}" for name in runners)
     if ratio := row.ratio():
         line += f"  {ratio:.2f} of {row.fastest_peer()}"
+    if share := row.share_of_dense_time():
+        line += f"  {share:.3f} of the dense time"
+    if cost := row.reproducible_cost():
+        line += f"  reproducible takes {cost:.2f}x"
     if row.unchecked:
         line += "  unchecked: no peer to compare with"
-    return "\n".join([line, *(f"  {name} FAILED: {why}" for name, why in row.failures.items())])
+    failures = (f"  {name} FAILED: {why}" for name, why in row.failures.items())
+    doubts = (f"  {name} is timed, but looks wrong: {why}" for name, why in row.doubts.items())
+    return "\n".join([line, *failures, *doubts])
 
 
 def summary(rows: Sequence[Row]) -> str:
@@ -52,17 +65,18 @@ def _skips(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _means(rows: Sequence[Row]) -> list[str]:
-    ratios: dict[str, dict[str, float]] = defaultdict(dict)
-    for row in rows:
-        for name in filter(is_ours, row.measurements):
-            if ratio := row.ratio(name):
-                ratios[f"{row.suite} {row.mode}, {name}"][row.workload] = ratio
-    lines = []
-    for group, by_workload in ratios.items():
-        worst = min(by_workload, key=by_workload.__getitem__)
-        lines.append(
-            f"{group}: geometric mean {statistics.geometric_mean(by_workload.values()):.3f}, "
-            f"worst {by_workload[worst]:.3f} ({worst}), rows {len(by_workload)}"
-        )
-    return lines
+def _means(rows: Sequence[Row]) -> Iterator[str]:
+    for suite in dict.fromkeys(row.suite for row in rows):
+        pooled = [row for row in rows if row.suite == suite]
+        groups = {row.mode: [x for x in pooled if x.mode == row.mode] for row in pooled}
+        if len(groups) > 1:
+            groups["pooled"] = pooled
+        for title, figure, pick_worst in FIGURES:
+            for mode, group in groups.items():
+                if found := [(x, row.workload, row.mode) for row in group if (x := figure(row))]:
+                    mean = statistics.geometric_mean(x for x, *_ in found)
+                    worst, *where = pick_worst(found)
+                    yield (
+                        f"{suite} {mode}, {title}: geometric mean {mean:.3f}, "
+                        f"worst {worst:.3f} ({' '.join(where)}), rows {len(found)}"
+                    )

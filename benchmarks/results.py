@@ -17,7 +17,11 @@ class Measurement:
 
 @dataclass
 class Row:
-    """One workload in one mode. `skipped` (peers) and `failures` (ours) give a reason by runner."""
+    """One workload in one mode.
+
+    By runner, `skipped` says why a peer did not run, `doubts` why its results look wrong (it is
+    timed all the same), and `failures` why one of ours was not timed.
+    """
 
     suite: str
     workload: str
@@ -27,7 +31,9 @@ class Row:
     measurements: dict[str, Measurement] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
     unchecked: list[str] = field(default_factory=list)
+    dense_seconds: float | None = None  # jaxflash's, without the workload's block layout
 
     @property
     def unit(self) -> str:
@@ -46,6 +52,17 @@ class Row:
         if peer is None or runner not in self.measurements:
             return None
         return self.rate(runner) / self.rate(peer)
+
+    def share_of_dense_time(self) -> float | None:
+        if self.dense_seconds is None:
+            return None
+        return self.measurements["jaxflash"].seconds / self.dense_seconds
+
+    def reproducible_cost(self) -> float | None:
+        """The time with `reproducible=True` over the time without, where both ran."""
+        if not self.measurements.keys() >= {"jaxflash", "jaxflash-reproducible"}:
+            return None
+        return self.rate("jaxflash") / self.rate("jaxflash-reproducible")
 
 
 def is_ours(runner: str) -> bool:

@@ -4,42 +4,66 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from benchmarks import chart, measure, report, results, runners, workloads
 from benchmarks.__main__ import main
+from benchmarks.extras import make_extras
 from benchmarks.results import Measurement, Row
 from benchmarks.workloads import Workload
 
 TINY = Workload("tiny", 2, 24, 4, 8, is_causal=True, key_heads=2, dtype="float32", platform="cpu")
+PACKED = replace(TINY, query_length=1024, key_length=1024, documents="segment_ids")
+PADDED = replace(TINY, query_length=96, key_length=96, head_size=32, value_size=32, is_padded=True)
+SPARSE = Workload(
+    "tiny", 1, 64, 2, 8, block_share=0.5, block_size=8, dtype="float32", platform="cpu"
+)
+WITH_OPTIONS = {
+    "window": replace(TINY, window=5),
+    "bias": replace(TINY, has_bias=True),
+    "padded": replace(PADDED, is_causal=False),
+    "segment_ids": PACKED,
+    "offsets": replace(PACKED, documents="offsets"),
+    "mask": replace(PACKED, documents="mask"),
+}
 
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     """Runs the command on the tiny workload, and returns its exit status and its rows."""
-    monkeypatch.setitem(workloads.SUITES, "small", [TINY])
-    monkeypatch.setattr(measure, "COOLING_SECONDS", 0)
+    for name in ("COOLING_SECONDS", "FIRST_WARMING_SECONDS", "BURST_SECONDS"):
+        monkeypatch.setattr(measure, name, 0)
 
-    def run(*arguments):
+    def run(*arguments, workload=TINY):
+        monkeypatch.setitem(workloads.SUITES, "small", [workload])
         status = main(["tiny", "--json", str(tmp_path / "rows.json"), *arguments])
         return status, results.load(tmp_path / "rows.json")
 
     return run
 
 
-def without_the_mask(workload, *operands):
+def without_the_mask(workload, *operands, extras):
     return runners.run_xla(replace(workload, is_causal=False), *operands)
 
 
-def without_dk(workload, query, key, value):
+def without_dk(workload, query, key, value, extras):
     return runners.run_xla(workload, query, jax.lax.stop_gradient(key), value)
 
 
-def with_one_nan(workload, *operands):
+def with_one_nan(workload, *operands, extras):
     return runners.run_xla(workload, *operands).at[1, 5, 2, 3].set(jnp.nan)
 
 
-def raising(workload, *operands):
+def without_dropout(workload, *operands, extras):
+    return runners.run_xla(replace(workload, dropout_rate=0.0), *operands, extras=extras)
+
+
+def without_the_layout(workload, *operands, extras):
+    return runners.run_jaxflash(workload, *operands)
+
+
+def raising(workload, *operands, extras):
     raise RuntimeError("no kernel")
 
 
@@ -55,13 +79,56 @@ def test_work_counts_only_visible_pairs():
     assert cross.flops("training") == 3.5 * cross.flops("forward")
 
 
+@pytest.mark.parametrize("name", ["window", "padded", "segment_ids", "mask"])
+def test_work_follows_the_masks_that_runners_get(name):
+    workload = WITH_OPTIONS[name]
+    length = workload.query_length
+    zeros = jnp.zeros((workload.batch, length, 1, 1))
+    options = runners.jax_nn_options(workload, make_extras(workload))
+    # With equal scores, the residual is the log of the number of keys seen.
+    _, residual = jax.nn.dot_product_attention(zeros, zeros, zeros, return_residual=True, **options)
+    is_token = np.arange(length) < workload.lengths()[:, None]
+    assert workload.visible_pairs() == np.exp(residual[..., 0]).round()[is_token].sum()
+
+
+def test_sparse_layouts_keep_a_tenth_of_the_work():
+    for workload in workloads.SUITES["sparse"]:
+        assert workload.visible_pairs() == pytest.approx(0.1 * 16384**2, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+def test_each_option_reaches_both_jaxflash_and_the_peer(run, name):
+    status, (row,) = run("--mode", "training", "--peers", "xla", workload=WITH_OPTIONS[name])
+    assert (status, row.doubts) == (0, {})
+    assert row.measurements.keys() == {"jaxflash", "xla"}
+
+
+def test_dropout_is_checked_without_it_and_by_its_noise(run, monkeypatch):
+    monkeypatch.setitem(runners.PEERS, "xla", without_dropout)
+    workload = replace(WITH_OPTIONS["padded"], dropout_rate=0.1)
+    status, (row,) = run("--mode", "training", "--peers", "xla", workload=workload)
+    assert (status, row.unchecked) == (0, [])
+    assert row.doubts == {"xla": "dropout changes output by 0, not by about 0.33"}
+
+
+def test_a_sparse_row_is_checked_and_compared_with_the_dense_time(run, monkeypatch, capsys):
+    monkeypatch.setitem(runners.OURS, "jaxflash-reproducible", without_the_layout)
+    _, (row,) = run("--mode", "training", "--peers", "xla,jaxflash-reproducible", workload=SPARSE)
+    assert row.measurements.keys() == {"jaxflash"}
+    assert "differs from plain JAX's" in row.failures["jaxflash-reproducible"]
+    share = row.measurements["jaxflash"].seconds / row.dense_seconds
+    assert f"{share:.3f} of the dense time" in capsys.readouterr().out
+
+
 def test_suites_and_workloads_are_selected_by_name():
     selected = workloads.select(["gpt2-1k", "dense", "d64-full-1024"])
     assert list(selected.values()) == ["models"] + 18 * ["dense"]
 
 
 def test_a_run_measures_those_that_can_run_and_names_the_rest(run, monkeypatch, capsys):
-    monkeypatch.setitem(runners.PEERS, "fa3", lambda *_: runners.import_peer("no_such_peer"))
+    monkeypatch.setitem(
+        runners.PEERS, "fa3", lambda *_, extras: runners.import_peer("no_such_peer")
+    )
     monkeypatch.setitem(runners.PEERS, "mosaic", raising)
     status, rows = run()
     printed = capsys.readouterr().out
@@ -99,12 +166,13 @@ def test_a_fault_of_ours_fails_the_run_untimed(run, monkeypatch, capsys, fault, 
     assert f"jaxflash FAILED: {reason}" in capsys.readouterr().out
 
 
-def test_a_wrong_peer_is_skipped(run, monkeypatch):
+def test_a_wrong_peer_is_timed_with_a_note(run, monkeypatch, capsys):
     monkeypatch.setitem(runners.PEERS, "cudnn", without_the_mask)
     status, (row,) = run("--mode", "forward", "--peers", "cudnn,xla")
     assert status == 0
-    assert row.measurements.keys() == {"jaxflash", "xla"}
-    assert "output differs" in row.skipped["cudnn"]
+    assert row.measurements.keys() == {"jaxflash", "cudnn", "xla"}
+    assert row.doubts.keys() == {"cudnn"}
+    assert "cudnn is timed, but looks wrong: output differs" in capsys.readouterr().out
 
 
 def test_a_result_with_no_peer_is_called_unchecked(run, capsys):
@@ -118,8 +186,20 @@ def test_ratios_are_to_the_fastest_peer():
         row_with("a", jaxflash=1.0, jaxflash_reproducible=0.1, cudnn=3.0, fa3=2.0),
         row_with("b", jaxflash=8.0, cudnn=1.0),
     ]
-    assert report.format_row(rows[0], ["jaxflash"]).endswith(" 600 (1)  2.00 of fa3")
-    assert "jaxflash: geometric mean 0.500, worst 0.125 (b), rows 2" in report.summary(rows)
+    assert report.format_row(rows[0], ["jaxflash"]).endswith(
+        " 600 (1)  2.00 of fa3  reproducible takes 0.10x"
+    )
+    assert "geometric mean 0.500, worst 0.125 (b forward), rows 2" in report.summary(rows)
+
+
+def test_the_summary_pools_the_modes():
+    rows = [
+        row_with("a", "forward", jaxflash=1.0, jaxflash_reproducible=1.0, cudnn=8.0),
+        row_with("a", "training", jaxflash=1.0, jaxflash_reproducible=4.0, cudnn=2.0),
+    ]
+    summary = report.summary(rows)
+    assert "pooled, jaxflash: geometric mean 4.000, worst 2.000 (a training)" in summary
+    assert "pooled, time of reproducible: geometric mean 2.000, worst 4.000 (a training)" in summary
 
 
 @pytest.mark.parametrize(

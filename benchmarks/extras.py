@@ -1,0 +1,45 @@
+"""What a timed program takes besides its operands. As arguments, no compiler can fold them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workloads import Workload
+
+
+class Extras(NamedTuple):
+    """None where the workload has no such option. Each runner takes the form that suits it."""
+
+    lengths: jax.Array | None = None
+    segment_ids: jax.Array | None = None
+    offsets: jax.Array | None = None  # of the documents, with the batch laid end to end
+    mask: jax.Array | None = None
+    layout: jax.Array | None = None
+    dropout_rng: jax.Array | None = None
+
+
+NO_EXTRAS = Extras()
+
+
+def same_document(segment_ids: jax.Array) -> jax.Array:
+    return segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+
+
+def make_extras(workload: Workload) -> Extras:
+    extras = Extras(
+        lengths=jnp.asarray(workload.lengths()) if workload.is_padded else None,
+        layout=jnp.asarray(workload.block_layout()) if workload.block_share else None,
+        dropout_rng=jax.random.key(1) if workload.dropout_rate else None,
+    )
+    if workload.documents is None:
+        return extras
+    segment_ids = jnp.asarray(workload.segment_ids())
+    if workload.documents == "mask":
+        mask = same_document(segment_ids)
+        if workload.is_causal:
+            mask &= jnp.tri(workload.query_length, dtype=bool)
+        return extras._replace(mask=mask)
+    offsets = jnp.asarray(np.cumsum([0, *workload.document_lengths()]), jnp.int32)
+    return extras._replace(segment_ids=segment_ids, offsets=offsets)
