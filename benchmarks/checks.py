@@ -15,7 +15,7 @@ from benchmarks.runners import Skip
 
 # Correct kernels differ by about a quarter of these.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-5}
-DROPOUT_NOISE_FACTOR = 2
+DROPOUT_NOISE_FACTOR = 2.5  # the worst of many heads is well above the mean
 
 
 def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compiled]:

@@ -48,6 +48,7 @@ def differences(
 
     pairs = zip(results, expected, strict=True)
     widened = [(widen(a), widen(b)) for a, b in pairs]
+    widened[4:] = [(a.swapaxes(1, 2), b.swapaxes(1, 2)) for a, b in widened[4:]]  # dbias
     errors = jnp.stack([(norms(a - b) / norms(b)).max() for a, b in widened])
     # Said outright, because XLA's maximum does not keep a NaN on every platform.
     all_finite = jnp.stack([jnp.isfinite(a - b).all() for a, b in widened])
