@@ -5,14 +5,27 @@ Against a wider reference on the same inputs, the largest error may be 2 times a
 cancellation: it is one rounding of the terms that were summed (see `reference.Exact`).
 """
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from reference import exact_attention, plain_attention, replay_plain_attention, residual_dtype
+from mask_recipes import Recipe
+from reference import (
+    GRADIENT_NAMES,
+    exact_attention,
+    plain_attention,
+    plain_constants,
+    replay_plain_attention,
+    residual_dtype,
+)
 
 import jaxflash
 
 ERROR_FACTORS = {"largest": (np.max, 2.0), "mean": (np.mean, 1.5)}
+ARRAYS = ("query", "key", "value", "d_output", "d_residual")
+_PER_KEY = ("key", "value", "dk", "dv")
 
 
 def rounding_unit(dtype):
@@ -20,38 +33,95 @@ def rounding_unit(dtype):
     return float(jnp.finfo(dtype).eps) * (1 if np.dtype(dtype).itemsize == 2 else 4)
 
 
+def options_of(problem):
+    """The keyword arguments of its call to `dot_product_attention`."""
+    names = {field.name for field in dataclasses.fields(problem)}
+    options = {name: getattr(problem, name) for name in names - {*ARRAYS, "constant", "spare_rows"}}
+    if isinstance(problem.mask, Recipe):
+        options["mask"] = problem.mask.build(jaxflash.masks)
+    return options | {"return_residual": problem.d_residual is not None}
+
+
+def make_step(problem, attention=jaxflash.dot_product_attention, options=None):
+    """Returns a function that gives results and gradients by name, and its one argument.
+
+    That is a dict of the problem's arrays and traced options.
+    """
+    options = options_of(problem) if options is None else options
+    traced = {
+        name: x
+        for name, x in options.items()
+        if any(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(x))
+    }
+    gradient_names = {"query": "dq", "key": "dk", "value": "dv"} | {
+        option: name
+        for option, name in GRADIENT_NAMES.items()
+        if isinstance(options.get(option), np.ndarray) and option not in problem.constant
+    }
+
+    def step(arguments):
+        given = options | arguments
+        cotangents = given.pop("d_output"), given.pop("d_residual")
+
+        def attend(moving):
+            results = attention(**given | moving)
+            return results if options["return_residual"] else (results, None)
+
+        (output, residual), pullback = jax.vjp(attend, {x: given[x] for x in gradient_names})
+        results = {gradient_names[x]: d_x for x, d_x in pullback(cotangents)[0].items()}
+        return results | {"output": output} | ({} if residual is None else {"residual": residual})
+
+    return step, {name: getattr(problem, name) for name in ARRAYS} | traced
+
+
 def run_jaxflash(problem):
     """Returns results and gradients by name, from one jitted call on the default device."""
-
-    def in_layout(x):
-        return x.swapaxes(1, 2) if problem.layout == "BNTH" and np.ndim(x) > 2 else x
-
-    with_residual = problem.d_residual is not None
-    options = {
-        "scale": problem.scale,
-        "is_causal": problem.is_causal,
-        "return_residual": with_residual,
-        "query_offset": problem.query_offset,
-        "layout": problem.layout,
-        "reproducible": problem.reproducible,
-    }
-    traced = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
-
-    @jax.jit
-    def step(operands, traced, cotangents):
-        def attend(query, key, value, scale):
-            given = options | traced | ({} if scale is None else {"scale": scale})
-            results = jaxflash.dot_product_attention(query, key, value, **given)
-            return results if with_residual else (results, None)
-
-        results, pullback = jax.vjp(attend, *operands, traced.get("scale"))
-        return *results, *pullback(cotangents)
-
-    operands = [in_layout(x) for x in (problem.query, problem.key, problem.value)]
-    cotangents = in_layout(problem.d_output), in_layout(problem.d_residual)
     with jax.enable_x64(problem.query.dtype == np.float64):
-        results = _by_name(step(operands, traced, cotangents))
-    return {name: in_layout(x) for name, x in results.items()}
+        return _run_padded(problem) if problem.spare_rows is None else _run_packed(problem)
+
+
+def _with_rows(arrays):
+    return {name: x for name, x in arrays.items() if name not in GRADIENT_NAMES.values()}
+
+
+def _run_padded(problem):
+    def in_layout(x):
+        return x.swapaxes(1, 2) if problem.layout == "BNTH" and x is not None else x
+
+    step, arguments = make_step(problem)
+    arguments |= {name: in_layout(arguments[name]) for name in ARRAYS}
+    results = jax.device_get(jax.jit(step)(arguments))
+    return results | {name: in_layout(x) for name, x in _with_rows(results).items()}
+
+
+def _run_packed(problem):
+    """Spare rows hold NaN, and must come out empty. The results are padded again."""
+    before, after = problem.spare_rows
+    options = options_of(problem)
+    for name in ("bias", "segment_ids"):
+        assert options.pop(name) is None, f"packed tokens take no {name}"
+    for name in ("query_seq_lengths", "key_value_seq_lengths", "layout"):
+        del options[name]
+    for name, lengths in zip(("cu_seqlens_q", "cu_seqlens_k"), problem.lengths(), strict=True):
+        options[name] = np.cumsum([before, *lengths], dtype=np.int32)
+
+    def pack(name, x):
+        tokens = x[problem.within_lengths()[name in _PER_KEY]]
+        return np.pad(tokens, [(before, after)] + [(0, 0)] * (x.ndim - 2), constant_values=np.nan)
+
+    def unpack(name, x):
+        used, end = problem.within_lengths()[name in _PER_KEY], len(x) - after
+        empty = -np.inf if name == "residual" else 0
+        assert (x[:before] == empty).all(), f"{name} is not {empty} before the first sequence"
+        assert (x[end:] == empty).all(), f"{name} is not {empty} after the last sequence"
+        padded = np.full(used.shape + x.shape[1:], empty, x.dtype)
+        padded[used] = x[before:end]
+        return padded
+
+    step, arguments = make_step(problem, jaxflash.varlen_attention, options)
+    arguments |= {x: pack(x, arguments[x]) for x in ARRAYS if arguments[x] is not None}
+    results = jax.device_get(jax.jit(step)(arguments))
+    return results | {name: unpack(name, x) for name, x in _with_rows(results).items()}
 
 
 def run_baseline(problem):
@@ -60,16 +130,17 @@ def run_baseline(problem):
     return replay_plain_attention(problem) if is_16_bit else run_plain_attention(problem)
 
 
-def run_plain_attention(problem, visible=None):
-    """Returns the same from jax.numpy on the CPU, under `visible` if that is given."""
+def run_plain_attention(problem):
+    """Returns the same from jax.numpy on the CPU."""
     wide = residual_dtype(problem.query.dtype)
     d_residual = problem.d_residual
     if d_residual is None:
         d_residual = np.zeros(problem.query.shape[:3], wide)
     operands = problem.query, problem.key, problem.value, np.asarray(problem.scale_value, wide)
-    visible = problem.visible() if visible is None else visible
+    operands += problem.bias, problem.alibi_slopes, problem.sinks
+    constants = plain_constants(problem)
     with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(wide == np.float64):
-        return _by_name(_plain_step(operands, visible, (problem.d_output, d_residual)))
+        return _by_name(_plain_step(operands, constants, (problem.d_output, d_residual)))
 
 
 def violations(problem, results):
@@ -91,8 +162,16 @@ def assert_accurate(problem, results=None):
     return results
 
 
-def _plain_step(operands, visible, cotangents):
-    results, pullback = jax.vjp(lambda *x: plain_attention(*x, visible), *operands)
+def assert_same_bits(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for (path, a), b in zip(jax.tree.leaves_with_path(first), jax.tree.leaves(second), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), path
+        as_bytes = (np.frombuffer(x.tobytes(), np.uint8) for x in (a, b))
+        np.testing.assert_array_equal(*as_bytes, err_msg=str(path))
+
+
+def _plain_step(operands, constants, cotangents):
+    results, pullback = jax.vjp(functools.partial(plain_attention, **constants), *operands)
     return *results, *pullback(cotangents)
 
 
@@ -105,7 +184,7 @@ _plain_step = jax.jit(
 
 
 def _by_name(results):
-    names = ("output", "residual", "dq", "dk", "dv", "dscale")
+    names = ("output", "residual", "dq", "dk", "dv", *GRADIENT_NAMES.values())
     return {name: np.asarray(x) for name, x in zip(names, results, strict=True) if x is not None}
 
 

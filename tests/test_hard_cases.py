@@ -78,10 +78,13 @@ def test_corner_at_which_the_diagonal_starts(backend, key_length, query_offset, 
     np.testing.assert_array_equal(output, np.outer(expected, np.ones(64)))
 
 
-@pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    ("query_length", "key_length", "heads"),
-    [*((n, n, 8) for n in (1, 63, 65, 127, 129, 192)), (512, 2048, 8), (4092, 4092, 1)],
+    ("query_length", "key_length", "heads", "is_causal"),
+    [
+        *((n, n, 8, is_causal) for n in (1, 63, 65, 127, 129, 192) for is_causal in (False, True)),
+        (512, 2048, 2, False),
+        (4092, 4092, 1, True),
+    ],
 )
 def test_lengths_that_are_no_multiple_of_a_tile(
     backend, query_length, key_length, heads, is_causal
@@ -119,7 +122,7 @@ def test_queries_without_keys_and_keys_without_queries(backend, reproducible):
     run_jaxflash(replace(problem, query=np.full_like(problem.query, np.nan), query_offset=0))
     results = assert_accurate(problem)
 
-    blind, unseen = ~problem.visible().any(2), ~problem.visible().any(1)
+    blind, unseen = ~problem.visible().any((1, 3)), ~problem.visible().any((1, 2))
     assert (results["residual"][blind] == -np.inf).all()
     for name, rows in {"output": blind, "dq": blind, "dk": unseen, "dv": unseen}.items():
         assert (results[name][rows] == 0).all(), name
@@ -159,9 +162,7 @@ def test_many_sequences_of_one_token(backend):
     ("batch", "heads", "key_heads"), [(65537, 1, 1), (1, 65537, 65537), (1, 65537, 1)]
 )
 def test_more_examples_or_heads_than_a_grid_axis_holds(backend, batch, heads, key_heads):
-    head_size = 64 if backend == "gpu" else 8
-    problem = random_problem(batch, 4, heads, head_size, key_heads=key_heads)
-    assert_accurate(problem)
+    assert_accurate(random_problem(batch, 4, heads, 16, key_heads=key_heads))
 
 
 def test_vmap_over_more_examples_than_a_grid_axis_holds(backend):

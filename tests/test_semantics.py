@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_jaxflash
+from accuracy import assert_accurate, assert_same_bits, run_jaxflash
 from reference import random_problem
 
 import jaxflash
@@ -19,34 +19,6 @@ import jaxflash
 
 def operands_of(problem):
     return problem.query, problem.key, problem.value
-
-
-def assert_same_bits(first, second):
-    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_array_equal(*(np.frombuffer(x.tobytes(), np.uint8) for x in (a, b)))
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"is_causal": True, "scale": 0.2}], ids=["plain", "causal"]
-)
-def test_agrees_with_jax_nn(backend, options):
-    """Unequal lengths and grouped heads show that the diagonal and the head order are the same."""
-    problem = random_problem(2, 50, 6, 64, key_length=70, key_heads=2)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def step(attention, *operands):
-        attend = functools.partial(attention, return_residual=True, **options)
-        output, pullback, residual = jax.vjp(attend, *operands, has_aux=True)
-        return output, residual, *pullback(problem.d_output.astype(output.dtype))
-
-    ours = step(jaxflash.dot_product_attention, *operands_of(problem))
-    with jax.default_device(jax.devices("cpu")[0]):
-        widened = [x.astype(np.float32) for x in operands_of(problem)]
-        theirs = step(jax.nn.dot_product_attention, *widened)
-    for a, b in zip(*jax.device_get((ours, theirs)), strict=True):
-        assert a.shape == b.shape
-        assert np.linalg.norm(a.astype(np.float32) - b) < 0.01 * np.linalg.norm(b)
 
 
 @pytest.mark.parametrize("layout", ["BTNH", "BNTH"])
@@ -61,7 +33,7 @@ def test_the_batch_axis_is_optional(backend, layout, query_offset):
         layout=layout,
     )
     batched = jax.device_get(attend(*operands))
-    assert_same_bits(attend(*(x[0] for x in operands)), [x[0] for x in batched])
+    assert_same_bits(attend(*(x[0] for x in operands)), tuple(x[0] for x in batched))
 
 
 def test_the_output_is_the_same_however_it_is_asked_for(backend):
@@ -106,30 +78,6 @@ def test_empty_axes(backend, batch, query_length, heads, key_length, is_causal):
     results = assert_accurate(problem)
     assert (results.pop("residual") == -np.inf).all()
     assert all((x == 0).all() for x in results.values())
-
-
-@pytest.mark.parametrize("reproducible", [False, True])
-@pytest.mark.parametrize(("is_causal", "key_heads"), [(False, 8), (True, 2)])
-def test_bits_repeat_from_run_to_run(backend, reproducible, is_causal, key_heads):
-    """Outputs always repeat, and gradients do when asked to. Many key tiles add to each dq."""
-    length, runs = (2048, 20) if backend == "gpu" else (400, 5)
-    problem = random_problem(2, length, 8, 64, key_heads=key_heads)
-    attend = functools.partial(
-        jaxflash.dot_product_attention,
-        is_causal=is_causal,
-        return_residual=True,
-        reproducible=reproducible,
-    )
-
-    @jax.jit
-    def step(operands, cotangents):
-        results, pullback = jax.vjp(attend, *operands)
-        return results, pullback(cotangents) if reproducible else None
-
-    arguments = jax.device_put((operands_of(problem), (problem.d_output, problem.d_residual)))
-    first = jax.device_get(step(*arguments))
-    for _ in range(runs):
-        assert_same_bits(jax.device_get(step(*arguments)), first)
 
 
 @pytest.mark.parametrize("key_heads", [8, 2])

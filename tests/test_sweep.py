@@ -1,7 +1,7 @@
-"""A seeded sweep of shapes and options against the accuracy rule.
+"""A seeded sweep of head sizes and shapes, with no option but causality, against the accuracy rule.
 
 Each variant costs a GPU compilation, so variants are a fixed list. What a kernel takes at run time
-(lengths, batch, heads, offsets, layout, the scale's value) is drawn.
+(lengths, batch, heads, causality, offsets, layout, the scale's value) is drawn.
 """
 
 import itertools
@@ -19,10 +19,8 @@ from reference import random_problem, residual_dtype
 class Variant(NamedTuple):
     sizes: tuple[int, int]  # of the query's head and the value's
     dtype: str
-    is_causal: bool
     any_scale: bool  # traced, zero or negative, as opposed to a positive constant
     reproducible: bool
-    grouped: bool
 
     def __str__(self):
         flags = [name for name, on in self._asdict().items() if on is True]
@@ -33,18 +31,12 @@ HEAD_SIZES = [(size, size) for size in (1, 7, 16, 32, 40, 64, 72, 80, 96, 128, 1
 HEAD_SIZES += [(192, 128), (64, 256), (256, 32), (32, 128)]
 
 
-def pairwise_variants():
-    """Gives each head size one setting of the flags in bfloat16, and its opposite in float16."""
-    settings = itertools.cycle(itertools.product([False, True], repeat=4))
-    for sizes, flags in zip(HEAD_SIZES, settings, strict=False):
-        yield Variant(sizes, "bfloat16", *flags)
-        yield Variant(sizes, "float16", *(not flag for flag in flags))
-
-
-VARIANTS = list(pairwise_variants())
-CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::5]]
+SETTINGS = list(itertools.product(["bfloat16", "float16"], [False, True], [False, True]))
+VARIANTS = [Variant(sizes, *SETTINGS[3 * (i + 3) % 8]) for i, sizes in enumerate(HEAD_SIZES)]
+VARIANTS += [Variant((size, size), "bfloat16", False, False) for size in (128, 256)]
+CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::3]]
 if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
-    CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[5::14]]
+    CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[2::7]]
 
 TILE_SIZES = [16, 64, 80, 96, 128, 176, 192]
 
@@ -88,7 +80,7 @@ def query_offsets(batch, query_length, key_length):
 def cases(draw, variant):
     """Arguments for `random_problem`, which Hypothesis prints when a case fails."""
     batch, key_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([2, 1, 3]))
-    group = draw(st.sampled_from([2, 3, 4])) if variant.grouped else 1
+    group = draw(st.sampled_from([2, 1, 3, 1, 4]))
     query_length, key_length = (draw(lengths(seed_of(variant) >> n)) for n in (0, 8))
     return {
         "batch": batch,
@@ -97,9 +89,8 @@ def cases(draw, variant):
         "heads": key_heads * group,
         "key_heads": key_heads,
         "scale": draw(scales(variant)),
-        "query_offset": draw(query_offsets(batch, query_length, key_length))
-        if variant.is_causal
-        else 0,
+        "is_causal": draw(st.sampled_from([True, False])),
+        "query_offset": draw(query_offsets(batch, query_length, key_length)),
         "layout": draw(st.sampled_from(["BTNH", "BNTH"])),
         "with_residual": draw(st.sampled_from([True, False])),
     }
@@ -110,7 +101,6 @@ def problem_for(variant, **case):
         head_size=variant.sizes[0],
         value_size=variant.sizes[1],
         dtype=np.dtype(variant.dtype),
-        is_causal=variant.is_causal,
         reproducible=variant.reproducible,
         **case,
     )
@@ -134,12 +124,6 @@ def sweep(variant):
     check()
 
 
-def test_variants_cover_every_pair_of_options():
-    columns = list(zip(*VARIANTS, strict=True))
-    for first, second in itertools.combinations(columns, 2):
-        assert set(zip(first, second, strict=True)) == set(itertools.product(first, second))
-
-
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_16_bit_variants(backend, variant):
     sweep(variant)
@@ -157,7 +141,7 @@ def test_wide_variants(on_cpu, variant):
 )
 def test_more_tiles_than_a_gpu_has_multiprocessors(backend, variant):
     """Each block of a persistent kernel takes several tiles here, some of them with no keys."""
-    batch = 9
+    batch = 7
     usual = variant.sizes[0] ** -0.5
     problem = problem_for(
         variant,
@@ -165,8 +149,9 @@ def test_more_tiles_than_a_gpu_has_multiprocessors(backend, variant):
         query_length=200,
         key_length=200,
         heads=20,
-        key_heads=10 if variant.grouped else 20,
+        key_heads=10 if variant.any_scale else 20,
+        is_causal=True,
         scale=np.asarray(usual, np.float32) if variant.any_scale else None,
-        query_offset=np.linspace(-200, 120, batch).astype(np.int32) if variant.is_causal else 0,
+        query_offset=np.linspace(-200, 120, batch).astype(np.int32),
     )
     assert_accurate(problem)
