@@ -5,6 +5,8 @@ add_library(jaxflash_cpu STATIC
   operands.cc
   parallel.cc
   schedule.cc
+  sides.cc
+  tile_mask.cc
   simd/avx2.cc
   simd/avx512.cc
   simd/baseline.cc)

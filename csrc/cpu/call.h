@@ -2,6 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "kernels/band.h"
+#include "kernels/side.h"
 
 namespace jaxflash::cpu {
 
@@ -19,32 +24,49 @@ struct Tensor {
   }
 };
 
-// One value for each example, or one for all of them.
-struct PerExample {
-  const void* data;
-  int stride;
+// An example is one sequence, and a batch element holds `sequences` of them. A problem is one key
+// head of one example. Its rows are the queries of all the heads that share that key head, ordered
+// by position and then by head, so that they share each tile of keys too.
+struct Shape {
+  int batch_size, sequences, key_heads, group_size;
+  int query_length, key_length;  // of the arrays
 
-  template <class T>
-  T at(int64_t batch) const {
-    return static_cast<const T*>(data)[batch * stride];
-  }
+  int examples() const { return batch_size * sequences; }
+  int heads() const { return key_heads * group_size; }
+  int64_t rows(int queries) const { return int64_t{queries} * group_size; }
 };
 
-// A problem is one key head of one example. Its rows are the queries of all the heads that share
-// that key head, ordered by position and then by head, so that they share each tile of keys too.
-struct Shape {
-  int64_t batch_size, key_heads, group_size;
-  int query_length, key_length;
+// In the order of _cpu.py's _PATTERN_KINDS.
+enum class PatternKind { kBoth, kEither, kDiagonals, kPrefix, kChunks, kSegments, kBlocks, kBits };
 
-  int64_t problems() const { return batch_size * key_heads; }
-  int64_t rows() const { return query_length * group_size; }
+// A combination's second part is the node before it.
+struct PatternNode {
+  PatternKind kind;
+  int first_part;
+  Side operand;
+  int sizes[2];
+};
+
+// The data of an option that is off is null.
+struct Sides {
+  Side scale, sequences, bias, slopes, sinks, seeds;
+  Dtype bias_dtype;
+  std::vector<PatternNode> pattern;  // in postfix order
+  double soft_cap;                   // 0 for none
+  u32 dropout_threshold;
+  double dropout_gain;
+
+  Sequence sequence(int example) const {
+    Sequence row;
+    std::memcpy(&row, sequences.matrix<int>(example, 0).data, sizeof row);
+    return row;
+  }
 };
 
 struct Inputs {
   Shape shape;
   Tensor query, key, value;
-  PerExample scale, query_offset;
-  bool is_causal;
+  Sides sides;
 };
 
 struct ForwardCall {
@@ -52,11 +74,14 @@ struct ForwardCall {
   Tensor out, stats;
 };
 
+// The data of d_lse is null when there is no such cotangent, and that of a gradient when it is not
+// wanted.
 struct BackwardCall {
   Inputs inputs;
-  Tensor out, stats, d_out;
-  Tensor d_lse;  // its data is null when the log-sum-exp has no cotangent
+  Tensor out, stats, d_out, d_lse;
   Tensor dq, dk, dv;
+  Tensor d_bias;    // (entry, row, head, column) of the bias
+  Tensor d_slopes;  // each row's share
   bool raw_dq;
 };
 

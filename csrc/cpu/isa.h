@@ -11,6 +11,7 @@ namespace jaxflash::cpu {
 struct Kernels {
   void (*forward)(const ForwardCall&, const ForwardSchedule&, TaskQueue&);
   void (*backward)(const BackwardCall&, const BackwardSchedule&, TaskQueue&);
+  void (*bias_gradient)(const BackwardCall&, const BiasSchedule&, TaskQueue&);
 };
 
 extern const Kernels kBaselineKernels;

@@ -1,73 +1,15 @@
 #include "cpu/operands.h"
 
-#include <algorithm>
-#include <initializer_list>
-#include <sstream>
-#include <stdexcept>
-#include <string>
-
-#include "kernels/mask.h"
+#include "cpu/expect.h"
 
 namespace jaxflash::cpu {
-namespace {
-
-using xla::ffi::AnyBuffer;
-using xla::ffi::DataType;
-
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::invalid_argument(message.str());
-}
-
-template <class Sizes>
-std::string shape_text(const Sizes& sizes) {
-  std::string text;
-  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "(" + text + ")";
-}
-
-void expect(std::string_view name, AnyBuffer buffer, DataType type,
-            std::initializer_list<int64_t> shape) {
-  if (buffer.element_type() != type) {
-    refuse("`", name, "` has dtype ", buffer.element_type(), ", but must have ", type, ".");
-  }
-  const auto actual = buffer.dimensions();
-  if (!std::equal(actual.begin(), actual.end(), shape.begin(), shape.end())) {
-    refuse("`", name, "` has shape ", shape_text(actual), ", but must have ", shape_text(shape),
-           ".");
-  }
-}
-
-// Lengths and channels are counted in ints, hence their limit.
-void expect_attention_shape(std::string_view name, AnyBuffer buffer, int length_axis) {
-  const auto shape = buffer.dimensions();
-  if (shape.size() != 4 || buffer.element_count() == 0) {
-    refuse("`", name, "` has shape ", shape_text(shape), ", but must have 4 axes, none empty.");
-  }
-  if (shape[length_axis] > kMaxLength || shape[3] > kMaxLength) {
-    refuse("`", name, "` has shape ", shape_text(shape),
-           ", but its length and head size must be at most ", kMaxLength, ".");
-  }
-}
-
-Dtype kernel_dtype(std::string_view name, DataType type) {
-  if (type == DataType::F16) return Dtype::kFloat16;
-  if (type == DataType::BF16) return Dtype::kBfloat16;
-  if (type == DataType::F32) return Dtype::kFloat32;
-  if (type == DataType::F64) return Dtype::kFloat64;
-  refuse("`", name, "` has dtype ", type, ", but must be float16, bfloat16, float32 or float64.");
-}
-
-}  // namespace
 
 Operands::Operands(Buffer query, Buffer key, Buffer value, bool heads_first)
     : query_(query), key_(key), value_(value), heads_first_(heads_first) {
   const int length_axis = heads_first ? 2 : 1, head_axis = heads_first ? 1 : 2;
-  expect_attention_shape("query", query, length_axis);
-  expect_attention_shape("key", key, length_axis);
-  expect_attention_shape("value", value, length_axis);
+  expect_four_axes("query", query);
+  expect_four_axes("key", key);
+  expect_four_axes("value", value);
   element_ = query.element_type();
   real_ = element_ == DataType::F64 ? DataType::F64 : DataType::F32;
   batch_size_ = query.dimensions()[0];
@@ -83,14 +25,17 @@ Operands::Operands(Buffer query, Buffer key, Buffer value, bool heads_first)
   }
 }
 
-Inputs Operands::inputs(Buffer scale, Buffer query_offset, bool is_causal) const {
-  return {{batch_size_, key_heads_, query_heads_ / key_heads_, query_length_, key_length_},
+Inputs Operands::inputs(int64_t sequences) const {
+  if (sequences < 1 || sequences > kMaxLength / batch_size_) {
+    refuse("`sequences` is ", sequences, ", but must lie between 1 and ", kMaxLength / batch_size_,
+           ".");
+  }
+  return {{batch_size_, static_cast<int>(sequences), key_heads_, query_heads_ / key_heads_,
+           query_length_, key_length_},
           like_query("query", query_),
           like_key("key", key_),
           like_value("value", value_),
-          per_example("scale", scale, real_),
-          per_example("query_offset", query_offset, DataType::S32),
-          is_causal};
+          /*sides=*/{}};
 }
 
 Tensor Operands::like_query(std::string_view name, Buffer buffer, bool is_real) const {
@@ -114,11 +59,12 @@ Tensor Operands::stats(Buffer buffer) const {
   return tensor("stats", buffer, real_, query_length_, query_heads_, 2, /*heads_first=*/true);
 }
 
-Tensor Operands::d_lse(Buffer buffer) const {
-  if (buffer.element_count() == 0) return {};
-  expect("d_lse", buffer, real_, {batch_size_, query_heads_, query_length_});
-  const Dtype dtype = kernel_dtype("d_lse", real_);
-  return {buffer.untyped_data(), dtype, 1, query_heads_ * query_length_, 1, query_length_};
+Tensor Operands::per_row(std::string_view name, Buffer buffer) const {
+  if (is_absent(buffer)) return {};
+  expect(name, buffer, real_, {batch_size_, query_heads_, query_length_});
+  return {
+      buffer.untyped_data(), kernel_dtype(name, real_), 1, int64_t{query_heads_} * query_length_, 1,
+      query_length_};
 }
 
 Tensor Operands::tensor(std::string_view name, Buffer buffer, DataType type, int64_t length,
@@ -131,12 +77,6 @@ Tensor Operands::tensor(std::string_view name, Buffer buffer, DataType type, int
           length * heads * channels,
           heads_first ? channels : heads * channels,
           heads_first ? length * channels : channels};
-}
-
-PerExample Operands::per_example(std::string_view name, Buffer buffer, DataType type) const {
-  const bool is_shared = buffer.element_count() == 1;
-  expect(name, buffer, type, {is_shared ? 1 : batch_size_});
-  return {buffer.untyped_data(), is_shared ? 0 : 1};
 }
 
 }  // namespace jaxflash::cpu

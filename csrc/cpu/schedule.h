@@ -5,20 +5,17 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "cpu/call.h"
-#include "kernels/mask.h"
+#include "cpu/tile.h"
 
 namespace jaxflash::cpu {
 
-constexpr int kTileRows = 64, kTileKeys = 128;
-
 // The most row tiles that share one copy of a key tile. More would spill out of the L2 cache.
 constexpr int kForwardBlockTiles = 8, kBackwardBlockTiles = 4;
-
-struct RowSpan {
-  int64_t begin, end;
-};
+// The same for the key tiles whose bias gradients a task sums at once.
+constexpr int kMaxBiasKeyTiles = 2;
 
 // How tasks are handed to threads.
 struct Workload {
@@ -27,8 +24,13 @@ struct Workload {
   int threads;
 };
 
+struct ProblemId {
+  int example, key_head;
+};
+
+// The rows and keys of tasks include those that a sequence owns past its lengths.
 struct ForwardTask {
-  int64_t problem;
+  ProblemId problem;
   RowSpan rows;  // at most kForwardBlockTiles tiles
 };
 
@@ -40,13 +42,15 @@ class ForwardSchedule {
   ForwardTask task(int64_t index) const;
 
  private:
-  int64_t rows_, rows_per_task_, tasks_per_problem_;
+  const Inputs& inputs_;
+  int64_t rows_per_task_;
+  std::vector<int64_t> first_tasks_;  // of each example, and then the number of all
   Workload workload_;
 };
 
 // Finding dq takes all the keys, and finding dk and dv takes all the rows.
 struct BackwardTask {
-  int64_t problem;
+  ProblemId problem;
   RowSpan rows;
   Span keys;
   bool finds_dq, finds_dk_dv;
@@ -62,10 +66,32 @@ class BackwardSchedule {
   BackwardTask task(int64_t index) const;
 
  private:
+  BackwardTask whole(ProblemId problem) const;
+  void split(const std::vector<ProblemId>& problems, int threads);
+
+  const Inputs& inputs_;
+  std::vector<ProblemId> whole_problems_;
+  std::vector<BackwardTask> parts_;
+  Workload workload_;
+};
+
+// A rectangle of one entry of the bias, and all the scores that it is added to. Along an axis that
+// the bias broadcasts, a task takes everything.
+struct BiasTask {
+  int entry;
+  Span key_heads, queries, keys;
+};
+
+class BiasSchedule {
+ public:
+  BiasSchedule(const Inputs& inputs, int threads);
+
+  Workload workload() const { return workload_; }
+  BiasTask task(int64_t index) const;
+
+ private:
   Shape shape_;
-  int64_t whole_problems_;
-  int64_t rows_per_task_, row_tasks_;
-  int keys_per_task_, key_tasks_;
+  int key_heads_per_task_, queries_per_task_, keys_per_task_;
   Workload workload_;
 };
 

@@ -1,4 +1,4 @@
-// The exponential of a vector, within about one unit in the last place.
+// The exponential of a vector, within about one unit in the last place, and tanh, within three.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -38,9 +38,14 @@ template <class Real, int kTerm = 0>
   }
 }
 
-// For x <= 0 or NaN, as in a softmax. Results that would be about subnormal are zero.
+// exp(x) = power * exp(remainder)
 template <class Real>
-[[gnu::always_inline]] inline Vector<Real> exp_nonpositive(Vector<Real> x) {
+struct Reduced {
+  Vector<Real> power, remainder;
+};
+
+template <class Real>
+[[gnu::always_inline]] inline Reduced<Real> reduce_by_ln2(Vector<Real> x) {
   using Constants = ExpConstants<Real>;
   using Bits = typename Constants::Bits;
   constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
@@ -53,8 +58,32 @@ template <class Real>
   const Vector<Real> n = rounded - kRounder;
   Vector<Real> r = multiply_add(n, broadcast(-Constants::kLn2High), x);
   r = multiply_add(n, broadcast(-Constants::kLn2Low), r);
-  const auto power = (Vector<Real>)((Vector<Bits>)rounded << kFractionBits);
-  return x < Constants::kUnderflow ? Vector<Real>{} : exp_series<Real>(r) * power;
+  return {(Vector<Real>)((Vector<Bits>)rounded << kFractionBits), r};
+}
+
+// For x <= 0 or NaN, as in a softmax. Results that would be about subnormal are zero.
+template <class Real>
+[[gnu::always_inline]] inline Vector<Real> exp_nonpositive(Vector<Real> x) {
+  const auto [power, remainder] = reduce_by_ln2<Real>(x);
+  return x < ExpConstants<Real>::kUnderflow ? Vector<Real>{} : exp_series<Real>(remainder) * power;
+}
+
+template <class Real>
+struct Tanh {
+  Vector<Real> value, derivative;
+};
+
+// With e = exp(-2|x|), tanh |x| = (1 - e) / (1 + e). The series gives 1 - e without cancellation.
+template <class Real>
+[[gnu::always_inline]] inline Tanh<Real> tanh_of(Vector<Real> x) {
+  const Vector<Real> exponent = x < 0 ? x + x : -(x + x);
+  const auto [power, remainder] =
+      reduce_by_ln2<Real>(maximum(broadcast(ExpConstants<Real>::kUnderflow), exponent));
+  const Vector<Real> excess = exp_series<Real, 1>(remainder) * remainder;
+  const Vector<Real> one_minus_e = multiply_add(-power, excess, 1 - power);
+  const Vector<Real> one_plus_e = multiply_add(power, excess, 1 + power);
+  const Vector<Real> magnitude = one_minus_e / one_plus_e;
+  return {x < 0 ? -magnitude : magnitude, (1 - magnitude) * (1 + magnitude)};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The forward: out = softmax(scores) @ value, one block of rows to a task.
+// The forward: out = dropout(softmax(scores)) @ value, one block of rows to a task.
 //
 // Each key tile is copied once, as Real, and meets every row tile of the block that sees it.
 #pragma once
@@ -18,9 +18,11 @@ class Forward {
         inputs_(call.inputs),
         key_channels_(inputs_.key.channels),
         value_channels_(inputs_.value.channels),
-        block_rows_(std::min<int64_t>(inputs_.shape.rows(), kForwardBlockTiles * kTileRows)),
+        block_rows_(std::min<int64_t>(inputs_.shape.rows(inputs_.shape.query_length),
+                                      kForwardBlockTiles * kTileRows)),
         tile_rows_(lesser(block_rows_, kTileRows)),
         tile_keys_(lesser(inputs_.shape.key_length, kTileKeys)),
+        scorer_(inputs_, tile_rows_, tile_keys_),
         query_rows_(tile_rows_, key_channels_),
         query_columns_(key_channels_, block_rows_),
         keys_(tile_keys_, key_channels_),
@@ -29,22 +31,25 @@ class Forward {
         out_(block_rows_, value_channels_) {}
 
   void run(const ForwardTask& task) {
-    const Problem<Real> problem(inputs_.shape, task.problem);
-    const Scorer<Real> scorer(inputs_, problem.batch());
-    problem.locate(task.rows, block_);
+    const Problem<Real> problem(inputs_, task.problem);
+    problem.locate(problem.within_length(task.rows), block_);
     out_.clear(task.rows.end - task.rows.begin);
     for (int tile = 0; tile < block_.size; ++tile) start_rows(problem, tile);
 
-    const Span block_keys = scorer.mask().keys_for(block_.queries());
-    const Span key_tiles = block_keys.tiles(kTileKeys);
-    for (int number = key_tiles.begin; number < key_tiles.end; ++number) {
-      const Span keys = key_tile(number, block_keys);
+    const auto load = [&](Span keys) {
       problem.load_keys(inputs_.key, keys, keys_);
       problem.load_keys(inputs_.value, keys, values_);
-      for (int tile = 0; tile < block_.size; ++tile) attend(scorer, tile, keys);
-    }
+    };
+    problem.for_visible_tiles(block_, problem.band().keys(), load,
+                              [&](int tile, const TileMask& mask, int first_key) {
+                                attend(problem, tile, mask, first_key);
+                              });
 
     for (int tile = 0; tile < block_.size; ++tile) finish_rows(problem, tile);
+    problem.for_rows_past_length(task.rows, [&](const RowTile& rows, int row) {
+      problem.store_zeros(call_.out, rows, row);
+      store_stats(problem, rows, row, RowTotal<Real>{});
+    });
   }
 
  private:
@@ -55,14 +60,18 @@ class Forward {
     softmax_[tile].reset();
   }
 
-  void attend(const Scorer<Real>& scorer, int tile, Span loaded_keys) {
+  void attend(const Problem<Real>& problem, int tile, const TileMask& mask, int first_key) {
     const RowTile& rows = block_.tiles[tile];
-    const Span keys = scorer.mask().keys_for(rows.queries()).overlap(loaded_keys);
-    if (keys.empty()) return;
-    const int first_row = tile * kTileRows, first_key = keys.begin - loaded_keys.begin;
+    const Span keys = mask.keys;
+    const int first_row = tile * kTileRows;
 
-    scorer.compute(rows, query_columns_.from(0, first_row), keys, keys_.from(first_key), weights_);
+    scorer_.compute(problem, rows, query_columns_.from(0, first_row), mask, keys_.from(first_key),
+                    weights_);
     softmax_[tile].update(weights_, keys.size(), rows.size);
+    if (inputs_.sides.seeds.data) {
+      TileDropout<Real>(inputs_.sides, problem, rows, keys)
+          .apply(inputs_.sides.dropout_gain, weights_);
+    }
     const View<double> out = out_.from(first_row);
     for (int row = 0; row < rows.size; ++row) {
       const double rescale = softmax_[tile].rescale[row];
@@ -76,21 +85,29 @@ class Forward {
   void finish_rows(const Problem<Real>& problem, int tile) {
     const RowTile& rows = block_.tiles[tile];
     for (int row = 0; row < rows.size; ++row) {
-      const double sum = softmax_[tile].sum[row];
-      double* out = out_[tile * kTileRows + row];
+      const RowTotal<Real> total = softmax_[tile].finish(row, problem.sink(rows.heads[row]));
       // A row that saw no key may still have multiplied a NaN value by its weight of zero.
-      if (sum == 0) std::fill_n(out, value_channels_, 0.0);
-      problem.store_row(out, sum == 0 ? 0 : 1 / sum, call_.out, rows, row);
-      Real* stats = problem.real_row(call_.stats, rows, row);
-      stats[0] = softmax_[tile].max[row];
-      stats[1] = std::log(sum);
+      if (total.normaliser == 0) {
+        problem.store_zeros(call_.out, rows, row);
+      } else {
+        problem.store_row(out_[tile * kTileRows + row], total.normaliser, call_.out, rows, row);
+      }
+      store_stats(problem, rows, row, total);
     }
+  }
+
+  void store_stats(const Problem<Real>& problem, const RowTile& rows, int row,
+                   RowTotal<Real> total) {
+    Real* stats = problem.real_row(call_.stats, rows, row);
+    stats[0] = total.max;
+    stats[1] = total.log_sum;
   }
 
   const ForwardCall& call_;
   const Inputs& inputs_;
   const int key_channels_, value_channels_, block_rows_, tile_rows_, tile_keys_;
 
+  Scorer<Real> scorer_;
   RowBlock<kForwardBlockTiles> block_;
   OnlineSoftmax<Real> softmax_[kForwardBlockTiles];
   Matrix<Real> query_rows_;     // [row of a tile][channel]

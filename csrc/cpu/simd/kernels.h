@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/simd/backward.h"
+#include "cpu/simd/bias_gradient.h"
 #include "cpu/simd/forward.h"
 
 namespace jaxflash::cpu {
@@ -28,7 +29,7 @@ void run_tasks(const Call& call, const Schedule& schedule, TaskQueue& queue) {
   }
 }
 
-constexpr Kernels kKernels{run_tasks<Forward>, run_tasks<Backward>};
+constexpr Kernels kKernels{run_tasks<Forward>, run_tasks<Backward>, run_tasks<BiasGradient>};
 
 }  // namespace
 }  // namespace jaxflash::cpu

@@ -1,19 +1,10 @@
-// Where the rows and keys of one problem lie in the call's arrays, and how they are copied.
+// Where the rows and keys of one problem lie in the call's arrays, and which of them meet.
 #pragma once
 
-#include "cpu/simd/matrix.h"
+#include "cpu/simd/elements.h"
 
 namespace jaxflash::cpu {
 namespace {
-
-// Up to kTileRows rows of a problem.
-struct RowTile {
-  int size;
-  int positions[kTileRows];
-  int64_t heads[kTileRows];
-
-  Span queries() const { return {positions[0], positions[size - 1] + 1}; }
-};
 
 // The row tiles that share each copy of a key tile.
 template <int kMaxTiles>
@@ -21,57 +12,76 @@ struct RowBlock {
   int size = 0;
   RowTile tiles[kMaxTiles];
 
-  Span queries() const { return {tiles[0].queries().begin, tiles[size - 1].queries().end}; }
+  Span queries() const {
+    return size == 0 ? Span{0, 0} : Span{tiles[0].queries().begin, tiles[size - 1].queries().end};
+  }
 };
 
-// The keys of `keys` that lie in tile number `tile`.
-Span key_tile(int tile, Span keys) {
-  return keys.overlap({tile * kTileKeys, (tile + 1) * kTileKeys});
-}
-
-// Calls `action` with a pointer to the tensor's elements, which are Real or narrower.
-template <class Real, class Action>
-void with_elements(const Tensor& tensor, Action action) {
-  if constexpr (std::is_same_v<Real, float>) {
-    if (tensor.dtype == Dtype::kFloat16) return action(static_cast<Float16*>(tensor.data));
-    if (tensor.dtype == Dtype::kBfloat16) return action(static_cast<Bfloat16*>(tensor.data));
-  }
-  action(static_cast<Real*>(tensor.data));
-}
-
-template <class Element>
-void prefetch(const Element* elements, int count) {
-  for (int i = 0; i < count; i += kCacheLineBytes / sizeof(Element))
-    __builtin_prefetch(elements + i);
-}
-
-template <class Element, class Real>
-void convert(const Element* from, int count, Real* to) {
-  for (int i = 0; i < count; ++i) to[i] = from[i];
-}
-
+// Nothing past the sequence's lengths is ever read.
 template <class Real>
 class Problem {
  public:
-  Problem(const Shape& shape, int64_t index)
-      : batch_(index / shape.key_heads),
-        key_head_(index % shape.key_heads),
-        group_size_(shape.group_size) {}
+  Problem(const Inputs& inputs, ProblemId id)
+      : sides_(inputs.sides),
+        example_(id.example),
+        batch_(id.example / inputs.shape.sequences),
+        key_head_(id.key_head),
+        group_size_(inputs.shape.group_size),
+        sequence_(sides_.sequence(id.example)) {}
 
-  int64_t batch() const { return batch_; }
+  int example() const { return example_; }
+  Band band() const { return sequence_.band; }
+  Real scale() const { return sides_.scale.scalar<Real>(example_, 0); }
+  Real sink(int head) const {
+    return sides_.sinks.data ? sides_.sinks.scalar<Real>(example_, head)
+                             : -std::numeric_limits<Real>::infinity();
+  }
+  // Where a row's query lies among the keys.
+  int position(const RowTile& tile, int row) const {
+    return tile.positions[row] + sequence_.query_offset;
+  }
+
+  RowSpan within_length(RowSpan rows) const {
+    return {rows.begin, std::min(rows.end, live_rows())};
+  }
 
   // Takes as many of the rows as the block holds.
   template <int kMaxTiles>
   void locate(RowSpan rows, RowBlock<kMaxTiles>& block) const {
-    int position = rows.begin / group_size_;
-    int64_t member = rows.begin % group_size_;
     for (block.size = 0; block.size < kMaxTiles && rows.begin < rows.end; rows.begin += kTileRows) {
-      RowTile& tile = block.tiles[block.size++];
-      tile.size = std::min<int64_t>(rows.end - rows.begin, kTileRows);
-      for (int row = 0; row < tile.size; ++row) {
-        tile.positions[row] = position;
-        tile.heads[row] = key_head_ * group_size_ + member;
-        if (++member == group_size_) member = 0, ++position;
+      locate(rows, block.tiles[block.size++]);
+    }
+  }
+
+  // Calls `action` with a tile and a row of it, for those of `rows` that lie past the length.
+  template <class Action>
+  void for_rows_past_length(RowSpan rows, Action action) const {
+    RowTile tile;
+    for (rows.begin = std::max(rows.begin, live_rows()); rows.begin < rows.end;
+         rows.begin += kTileRows) {
+      locate(rows, tile);
+      for (int row = 0; row < tile.size; ++row) action(tile, row);
+    }
+  }
+
+  // Calls `attend` for each tile of the block and of `keys` that has a visible score, with the
+  // row tile's number, the mask, and the place of the mask's first key among those of the last
+  // call to `load`. Keys that no tile sees are not loaded.
+  template <int kMaxTiles, class Load, class Attend>
+  void for_visible_tiles(const RowBlock<kMaxTiles>& block, Span keys, Load load,
+                         Attend attend) const {
+    keys = band().keys_for(block.queries()).overlap(keys);
+    const Span key_tiles = keys.tiles(kTileKeys);
+    TileMask mask;
+    for (int number = key_tiles.begin; number < key_tiles.end; ++number) {
+      const Span candidates = keys_in(number, kTileKeys, keys);
+      bool is_loaded = false;
+      for (int tile = 0; tile < block.size; ++tile) {
+        mask.find(sides_.pattern, example_, band(), block.tiles[tile], candidates);
+        if (mask.keys.empty()) continue;
+        if (!is_loaded) load(candidates);
+        is_loaded = true;
+        attend(tile, mask, mask.keys.begin - candidates.begin);
       }
     }
   }
@@ -82,53 +92,61 @@ class Problem {
   }
 
   void load_rows(const Tensor& tensor, const RowTile& tile, View<Real> to) const {
-    read(tensor, tile.size, [&](int row) { return row_offset(tensor, tile, row); }, to);
+    const auto offset_of = [&](int row) { return row_offset(tensor, tile, row); };
+    read_rows(tensor.data, tensor.dtype, tile.size, tensor.channels, offset_of, to);
   }
 
   void load_keys(const Tensor& tensor, Span keys, View<Real> to) const {
-    const int64_t first = tensor.offset(batch_, keys.begin, key_head_);
-    const int64_t stride = tensor.position_stride;
-    read(tensor, keys.size(), [=](int key) { return first + key * stride; }, to);
+    const int64_t first = key_offset(tensor, keys.begin), stride = tensor.position_stride;
+    const auto offset_of = [=](int key) { return first + key * stride; };
+    read_rows(tensor.data, tensor.dtype, keys.size(), tensor.channels, offset_of, to);
   }
 
   void store_row(const double* totals, double factor, const Tensor& tensor, const RowTile& tile,
                  int row) const {
-    write(totals, factor, tensor, row_offset(tensor, tile, row));
+    write_row<Real>(totals, factor, tensor.channels, tensor, row_offset(tensor, tile, row));
   }
 
+  void store_zeros(const Tensor& tensor, const RowTile& tile, int row) const {
+    clear_row<Real>(tensor, row_offset(tensor, tile, row));
+  }
+
+  // Keys past the length have no totals, and get zeros.
   void store_keys(View<double> totals, double factor, const Tensor& tensor, Span keys) const {
     for (int key = keys.begin; key < keys.end; ++key) {
-      write(totals[key - keys.begin], factor, tensor, tensor.offset(batch_, key, key_head_));
+      if (key < band().key_length) {
+        write_row<Real>(totals[key - keys.begin], factor, tensor.channels, tensor,
+                        key_offset(tensor, key));
+      } else {
+        clear_row<Real>(tensor, key_offset(tensor, key));
+      }
     }
   }
 
  private:
+  int64_t live_rows() const { return int64_t{band().query_length} * group_size_; }
+
+  void locate(RowSpan rows, RowTile& tile) const {
+    int position = rows.begin / group_size_, member = rows.begin % group_size_;
+    tile.size = std::min<int64_t>(rows.end - rows.begin, kTileRows);
+    for (int row = 0; row < tile.size; ++row) {
+      tile.positions[row] = position;
+      tile.heads[row] = key_head_ * group_size_ + member;
+      if (++member == group_size_) member = 0, ++position;
+    }
+  }
+
   int64_t row_offset(const Tensor& tensor, const RowTile& tile, int row) const {
-    return tensor.offset(batch_, tile.positions[row], tile.heads[row]);
+    return tensor.offset(batch_, sequence_.query_start + tile.positions[row], tile.heads[row]);
   }
 
-  template <class Offset>
-  static void read(const Tensor& tensor, int rows, Offset offset_of, View<Real> to) {
-    // The rows of one head lie too far apart for the processor to fetch them ahead by itself.
-    constexpr int kRowsAhead = 8;
-    with_elements<Real>(tensor, [=, channels = tensor.channels](const auto* elements) {
-      for (int row = 0; row < rows; ++row) {
-        if (row + kRowsAhead < rows) prefetch(elements + offset_of(row + kRowsAhead), channels);
-        convert(elements + offset_of(row), channels, to[row]);
-      }
-    });
+  int64_t key_offset(const Tensor& tensor, int key) const {
+    return tensor.offset(batch_, sequence_.key_start + key, key_head_);
   }
 
-  static void write(const double* totals, double factor, const Tensor& tensor, int64_t offset) {
-    with_elements<Real>(tensor, [=, channels = tensor.channels](auto* elements) {
-      using Element = std::remove_pointer_t<decltype(elements)>;
-      for (int i = 0; i < channels; ++i) {
-        elements[offset + i] = Element(static_cast<Real>(totals[i] * factor));
-      }
-    });
-  }
-
-  int64_t batch_, key_head_, group_size_;
+  const Sides& sides_;
+  const int example_, batch_, key_head_, group_size_;
+  const Sequence sequence_;
 };
 
 }  // namespace

@@ -1,11 +1,14 @@
 // The one place where scores are computed, modified and masked. The forward and the backward both
-// come here with the same tiles, and so get the same bits.
+// come here, and so get the same bits.
+//
+//   score = cap * tanh(scale * q.k / cap) + bias - slope * |position - key|
 //
 // A score tile is indexed [key][row]. With a row in each lane, a softmax never reduces across
 // lanes.
 #pragma once
 
-#include "cpu/simd/problem.h"
+#include "cpu/simd/exp.h"
+#include "cpu/simd/masking.h"
 #include "cpu/simd/product.h"
 
 namespace jaxflash::cpu {
@@ -14,46 +17,100 @@ namespace {
 template <class Real>
 class Scorer {
  public:
-  using Mask = Both<InBounds, Causal>;
-
-  static constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
-
-  Scorer(const Inputs& inputs, int64_t batch)
-      : mask_(sequence(inputs, batch)),
-        scale_(inputs.scale.at<Real>(batch)),
-        channels_(inputs.key.channels) {}
-
-  const Mask& mask() const { return mask_; }
-  Real scale() const { return scale_; }
+  Scorer(const Inputs& inputs, int tile_rows, int tile_keys)
+      : sides_(inputs.sides),
+        channels_(inputs.key.channels),
+        cap_derivatives_(is_capped() ? tile_keys : 1, tile_rows),
+        bias_rows_(sides_.bias.data ? tile_rows : 1, tile_keys),
+        bias_columns_(sides_.bias.data ? tile_keys : 1, tile_rows) {}
 
   // `queries` is indexed [channel][row], and `key_rows` [key][channel].
-  [[gnu::noinline]] void compute(const RowTile& rows, View<Real> queries, Span keys,
-                                 View<Real> key_rows, View<Real> scores) const {
-    multiply(as_is(key_rows), queries, {keys.size(), channels_, rows.size}, scores, scale_);
-    if (!mask_.is_full(rows.queries(), keys)) hide(rows, keys, scores);
+  [[gnu::noinline]] void compute(const Problem<Real>& problem, const RowTile& rows,
+                                 View<Real> queries, const TileMask& mask, View<Real> key_rows,
+                                 View<Real> scores) {
+    const Span keys = mask.keys;
+    multiply(as_is(key_rows), queries, {keys.size(), channels_, rows.size}, scores,
+             problem.scale());
+    if (is_capped()) cap(rows.size, keys.size(), scores);
+    if (sides_.bias.data) add_bias(problem.example(), rows, keys, scores);
+    if (sides_.slopes.data) subtract_distances(problem, rows, keys, scores);
+    if (mask.is_partial) keep_only(mask.visible, keys, rows.size, Real{1}, kHidden, scores);
   }
 
- private:
-  static Sequence sequence(const Inputs& inputs, int64_t batch) {
-    const Shape& shape = inputs.shape;
-    return {shape.query_length, shape.key_length,
-            inputs.is_causal ? inputs.query_offset.at<int32_t>(batch) : shape.key_length};
-  }
-
-  void hide(const RowTile& rows, Span keys, View<Real> scores) const {
-    const Mask mask = mask_;  // a local copy lets the loop vectorise
-    for (int key = keys.begin; key < keys.end; ++key) {
-      Real* of_key = scores[key - keys.begin];
-      for (int row = 0; row < rows.size; ++row) {
-        const Real score = of_key[row];
-        of_key[row] = mask.visible(rows.positions[row], key) ? score : kHidden;
+  // Turns the gradients of the scores last computed into those of scale * q.k.
+  void undo_cap(int rows, int keys, View<Real> d_scores) const {
+    if (!is_capped()) return;
+    const View<Real> derivatives = cap_derivatives_;
+    for (int key = 0; key < keys; ++key) {
+      for (int row = 0; row < rows; row += kLanes<Real>) {
+        store(d_scores[key] + row, load(d_scores[key] + row) * load(derivatives[key] + row));
       }
     }
   }
 
-  Mask mask_;
-  Real scale_;
-  int channels_;
+ private:
+  static constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
+
+  bool is_capped() const { return sides_.soft_cap != 0; }
+
+  void cap(int rows, int keys, View<Real> scores) {
+    const Real limit = sides_.soft_cap, inverse = 1 / sides_.soft_cap;
+    const View<Real> derivatives = cap_derivatives_;
+    for (int key = 0; key < keys; ++key) {
+      for (int row = 0; row < rows; row += kLanes<Real>) {
+        const Tanh<Real> tanh = tanh_of<Real>(load(scores[key] + row) * inverse);
+        store(scores[key] + row, tanh.value * limit);
+        store(derivatives[key] + row, tanh.derivative);
+      }
+    }
+  }
+
+  void add_bias(int example, const RowTile& rows, Span keys, View<Real> scores) {
+    const Side& bias = sides_.bias;
+    const bool varies_by_key = bias.cols > 1;
+    const bool varies_by_row =
+        bias.rows > 1 || (bias.heads > 1 && rows.size > 1 && rows.heads[0] != rows.heads[1]);
+    const int own_rows = varies_by_row ? rows.size : 1, own_keys = varies_by_key ? keys.size() : 1;
+    const int64_t first_matrix = int64_t{bias.entry(example)} * bias.heads;
+    const auto offset_of = [&](int row) {
+      const int64_t matrix = first_matrix + bias.own_head(rows.heads[row]);
+      const int64_t own_row = matrix * bias.rows + lesser(rows.positions[row], bias.rows - 1);
+      return own_row * bias.cols + (varies_by_key ? keys.begin : 0);
+    };
+    read_rows(bias.data, sides_.bias_dtype, own_rows, own_keys, offset_of, bias_rows_);
+    transpose(bias_rows_, own_rows, own_keys, bias_columns_);
+
+    const View<Real> columns = bias_columns_;
+    for (int key = 0; key < keys.size(); ++key) {
+      const Real* of_key = columns[varies_by_key ? key : 0];
+      for (int row = 0, end = rows.size; row < end; row += kLanes<Real>) {
+        store(scores[key] + row,
+              load(scores[key] + row) + (varies_by_row ? load(of_key + row) : broadcast(*of_key)));
+      }
+    }
+  }
+
+  void subtract_distances(const Problem<Real>& problem, const RowTile& rows, Span keys,
+                          View<Real> scores) const {
+    const int size = rows.size;
+    Real slopes[kTileRows];
+    int positions[kTileRows];
+    for (int row = 0; row < size; ++row) {
+      slopes[row] = sides_.slopes.scalar<Real>(problem.example(), rows.heads[row]);
+      positions[row] = problem.position(rows, row);
+    }
+    for (int key = keys.begin; key < keys.end; ++key) {
+      Real* of_key = scores[key - keys.begin];
+      for (int row = 0; row < size; ++row)
+        of_key[row] -= slopes[row] * std::abs(positions[row] - key);
+    }
+  }
+
+  const Sides& sides_;
+  const int channels_;
+  Matrix<Real> cap_derivatives_;  // [key of a tile][row of a tile]
+  Matrix<Real> bias_rows_;        // [row of a tile][key of a tile]
+  Matrix<Real> bias_columns_;     // its transpose
 };
 
 }  // namespace

@@ -7,6 +7,14 @@
 namespace jaxflash::cpu {
 namespace {
 
+// By default, that of a row with neither a key nor a sink.
+template <class Real>
+struct RowTotal {
+  Real max = std::numeric_limits<Real>::lowest();
+  double log_sum = -std::numeric_limits<double>::infinity();
+  double normaliser = 0;  // turns the running weights into probabilities
+};
+
 template <class Real>
 struct OnlineSoftmax {
   Real max[kTileRows];
@@ -31,6 +39,18 @@ struct OnlineSoftmax {
         sum[row + lane] = sum[row + lane] * rescale[row + lane] + tile_sum[lane];
       }
     }
+  }
+
+  // A sink of -inf is none.
+  RowTotal<Real> finish(int row, Real sink) const {
+    if (sink >= max[row]) {
+      // log1p gives 0 only if the keys have no weight at all, which the backward relies on.
+      const double shrink = std::exp(double{max[row]} - sink), of_keys = sum[row] * shrink;
+      return {sink, std::log1p(of_keys), of_keys == 0 ? 0 : shrink / (1 + of_keys)};
+    }
+    const bool has_sink = sink != -std::numeric_limits<Real>::infinity();
+    const double total = sum[row] + (has_sink ? std::exp(double{sink} - max[row]) : 0);
+    return {max[row], std::log(total), sum[row] == 0 ? 0 : 1 / total};
   }
 
  private:

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <new>
@@ -20,7 +21,8 @@
 
 #include "cpu/half.h"
 #include "cpu/isa.h"
-#include "kernels/mask.h"
+#include "cpu/tile_mask.h"
+#include "kernels/dropout.h"
 
 #define JF_PRAGMA(text) _Pragma(#text)
 #define JF_UNROLL_FULLY JF_PRAGMA(GCC unroll 16)
