@@ -25,6 +25,24 @@ u32 visible_bits(const Kind& kind, int query, Span keys) {
   return bits;
 }
 
+u32 visible_bits(const Segments& segments, int query, Span keys) {
+  constexpr int kGroup = Segments::kGroup;
+  // Unlike a shift by `i`, a table vectorises on every processor.
+  static constexpr u32 kBits[kGroup] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                        256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  const int id = segments.id(Segments::kQueries, query);
+  const Span groups = keys.tiles(kGroup);
+  u32 bits = 0;
+  for (int group = groups.begin; group < groups.end; ++group) {
+    const int* ids = segments.values.row(group) + Segments::kKeys;
+    u32 equal = 0;
+#pragma GCC unroll 1  // or it is unrolled before it can be vectorised
+    for (int i = 0; i < kGroup; ++i) equal |= -u32{ids[i] == id} & kBits[i];
+    bits |= equal << (group * kGroup % kWordKeys);
+  }
+  return bits;
+}
+
 u32 visible_bits(const Blocks& blocks, int query, Span keys) {
   const int row = query / blocks.query_size;
   u32 bits = 0;

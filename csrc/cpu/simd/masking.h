@@ -52,8 +52,8 @@ class TileDropout {
   }
 
  private:
-  void draw(const u32* seeds, const int* positions, u32 threshold, int first_key,
-            u32* __restrict words) const {
+  [[gnu::noinline]] void draw(const u32* seeds, const int* positions, u32 threshold, int first_key,
+                              u32* __restrict words) const {
     const int rows = rows_;
     std::fill_n(words, rows, 0);
     for (int bit = 0; bit < TileBits::kWordKeys; ++bit) {

@@ -53,12 +53,5 @@ class Matrix : public View<T> {
   int64_t rows_ = 0;
 };
 
-template <class T>
-void transpose(View<T> from, int rows, int columns, View<T> to) {
-  for (int column = 0; column < columns; ++column) {
-    for (int row = 0; row < rows; ++row) to[column][row] = from[row][column];
-  }
-}
-
 }  // namespace
 }  // namespace jaxflash::cpu

@@ -10,6 +10,7 @@
 #include "cpu/simd/exp.h"
 #include "cpu/simd/masking.h"
 #include "cpu/simd/product.h"
+#include "cpu/simd/transpose.h"
 
 namespace jaxflash::cpu {
 namespace {
