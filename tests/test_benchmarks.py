@@ -14,7 +14,9 @@ from benchmarks.results import Measurement, Row
 from benchmarks.workloads import Workload
 
 TINY = Workload("tiny", 2, 24, 4, 8, is_causal=True, key_heads=2, dtype="float32", platform="cpu")
-PACKED = replace(TINY, query_length=1024, key_length=1024, documents="segment_ids")
+PACKED = replace(
+    TINY, query_length=1024, key_length=1024, heads=1, key_heads=1, documents="segment_ids"
+)
 PADDED = replace(TINY, query_length=96, key_length=96, head_size=32, value_size=32, is_padded=True)
 SPARSE = Workload(
     "tiny", 1, 64, 2, 8, block_share=0.5, block_size=8, dtype="float32", platform="cpu"
@@ -34,6 +36,7 @@ def run(monkeypatch, tmp_path):
     """Runs the command on the tiny workload, and returns its exit status and its rows."""
     for name in ("COOLING_SECONDS", "FIRST_WARMING_SECONDS", "BURST_SECONDS"):
         monkeypatch.setattr(measure, name, 0)
+    monkeypatch.setattr(measure, "BURSTS", 1)
 
     def run(*arguments, workload=TINY):
         monkeypatch.setitem(workloads.SUITES, "small", [workload])
