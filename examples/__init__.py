@@ -1,0 +1,1 @@
+"""Run `python examples/train_gpt.py --help`."""
