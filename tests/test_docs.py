@@ -1,0 +1,55 @@
+"""The manual's code runs, and its signatures and pictures are those of the package."""
+
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jaxflash
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def run_code_of(page):
+    """Runs the page's blocks in order, and returns the names that they define."""
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+    names = {}
+    for number, block in enumerate(blocks, 1):
+        exec(compile(block, f"{page}, block {number}", "exec"), names)
+    return names
+
+
+@pytest.fixture(scope="module")
+def drawing():
+    return runpy.run_path(str(DOCS / "draw_masks.py"))
+
+
+def test_the_reference_runs_and_has_the_real_signatures(on_cpu):
+    def parameters(function):
+        return [
+            (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
+        ]
+
+    names = run_code_of("reference.md")
+    for name in ("dot_product_attention", "varlen_attention"):
+        assert parameters(names[name]) == parameters(getattr(jaxflash, name))
+
+
+def test_the_page_on_masks_runs_and_builds_the_masks_pictured(on_cpu, drawing):
+    names, pictured = run_code_of("masks.md"), drawing["dense_masks"]()
+    built = {
+        "segments": jaxflash.masks.segments(names["ids"]).to_dense(12),
+        "blocks": jaxflash.masks.blocks(names["layout"], 3).to_dense(12),
+        "array": names["every_third"],
+        "combination": names["mask"].to_dense(12),
+    }
+    for name, dense in built.items():
+        assert (dense == pictured[name]).all(), name
+
+
+def test_the_pictures_are_up_to_date(on_cpu, drawing):
+    shown = re.findall(r"\(masks/(.*?)\)", (DOCS / "masks.md").read_text("utf-8"))
+    on_disk = {name: (DOCS / "masks" / name).read_text("utf-8") for name in shown}
+    assert on_disk == drawing["pictures"](), "run `python docs/draw_masks.py`"
