@@ -55,9 +55,9 @@ def as_position(x: Any) -> Any:
 
 def check_integers(name: str, x: Any, examples: int | None, remedy: str) -> Any:
     """Returns `x` as positions, if it is one integer or one for each example (None: any number)."""
-    x = as_array(x)
+    given, x = x, as_array(x)
     if not is_integer(x):
-        raise TypeError(f"`{name}` is {describe(x)}, but must hold integers. {remedy}")
+        raise TypeError(f"`{name}` is {describe(given)}, but must hold integers. {remedy}")
     if np.ndim(x) > 1 or (examples is not None and np.shape(x) not in ((), (examples,))):
         count = "" if examples is None else f", but the batch size is {examples}"
         raise ValueError(f"`{name}` has shape {x.shape}{count}. {remedy}")
