@@ -11,6 +11,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from compiling import QUICKLY, quick_jit
 from mask_recipes import Recipe
 from reference import (
     GRADIENT_NAMES,
@@ -90,7 +91,7 @@ def _run_padded(problem):
 
     step, arguments = make_step(problem)
     arguments |= {name: in_layout(arguments[name]) for name in ARRAYS}
-    results = jax.device_get(jax.jit(step)(arguments))
+    results = jax.device_get(quick_jit(step)(arguments))
     return results | {name: in_layout(x) for name, x in _with_rows(results).items()}
 
 
@@ -120,7 +121,7 @@ def _run_packed(problem):
 
     step, arguments = make_step(problem, jaxflash.varlen_attention, options)
     arguments |= {x: pack(x, arguments[x]) for x in ARRAYS if arguments[x] is not None}
-    results = jax.device_get(jax.jit(step)(arguments))
+    results = jax.device_get(quick_jit(step)(arguments))
     return results | {name: unpack(name, x) for name, x in _with_rows(results).items()}
 
 
@@ -175,12 +176,8 @@ def _plain_step(operands, constants, cotangents):
     return *results, *pullback(cotangents)
 
 
-# XLA may skip roundings to 16 bits, which would make the bar depend on how it fuses. Most of a
-# small case's time goes on compiling, which the lower optimisation level shortens.
-_plain_step = jax.jit(
-    _plain_step,
-    compiler_options={"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0},
-)
+# XLA may skip roundings to 16 bits, which would make the bar depend on how it fuses.
+_plain_step = jax.jit(_plain_step, compiler_options=QUICKLY | {"xla_allow_excess_precision": False})
 
 
 def _by_name(results):

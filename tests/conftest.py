@@ -13,6 +13,7 @@ import jax
 import pytest
 
 pytest.register_assert_rewrite("accuracy")
+jax.config.update("jax_num_cpu_devices", 4)  # for meshes
 
 # For examples/ and benchmarks/. It goes last, so that an installed jaxflash is the one tested.
 sys.path.append(str(Path(__file__).parents[1]))

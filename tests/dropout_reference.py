@@ -2,8 +2,11 @@
 
 import jax
 import numpy as np
+from compiling import QUICKLY
 
 PHILOX_MULTIPLIER, PHILOX_KEY_STEP = 0xD256D193, 0x9E3779B9
+
+_random_bits = jax.jit(jax.random.bits, static_argnums=(1, 2), compiler_options=QUICKLY)
 
 
 def dropout_key(seed):
@@ -25,7 +28,7 @@ def philox_2x32(counter, key, rounds):
 def kept(rng, rate, seeds_shape, positions, key_length):
     """Which scores survive. `positions` is (batch, 1, query length, 1)."""
     with jax.default_device(jax.devices("cpu")[0]):
-        seeds = np.asarray(jax.random.bits(rng, seeds_shape, np.uint32))
+        seeds = np.asarray(_random_bits(rng, seeds_shape, np.uint32))
     sixteens = -(-key_length // 16)
     words = philox_2x32((positions, np.arange(4 * sixteens)), seeds[..., None, None], rounds=7)
     # Of each 16 keys, call c serves 2c and 2c + 1 with one word, and 8 further on with the other.
