@@ -3,7 +3,7 @@
 import functools
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +72,7 @@ def _per_example(x: Any) -> jax.Array:
     return jnp.reshape(x, (-1, 1, 1, 1))
 
 
+@dataclass_transform()
 def _mask_type(cls: type) -> Any:
     return jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))
 

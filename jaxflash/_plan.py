@@ -1,12 +1,16 @@
 """Tiles and stages for the Hopper kernels. Pure arithmetic on sizes."""
 
+import enum
 from dataclasses import dataclass
 
+from jaxflash._operands import Sides
 from jaxflash._variant import Sizes, Variant
 
 SHARED_LIMIT = 227 * 1024
-_BARRIER_BYTES = 1024
-_MULTIPROCESSORS = 132  # a hint only: the kernels are right on any number
+_ROOM = 224 * 1024  # for tiles; the rest holds barriers, work items and values for each row
+# Hints only: the kernels are right on any card.
+_MULTIPROCESSORS = 132
+_L2_SHARE = 12 * 2**20  # of 50 MB, which holds two copies and several heads at once
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -18,12 +22,60 @@ def _row_bytes(channels: int) -> int:
     return 128 * ceil_div(channels, 64)
 
 
+class Bias(enum.Enum):
+    """What a bias varies with. The values name the kinds in sm90/bias.cuh."""
+
+    NONE = "NoBias"
+    KEYS = "KeyBias"
+    QUERIES = "QueryBias"
+    MATRIX = "MatrixBias"
+
+
+@dataclass(frozen=True)
+class Features:
+    """The options that are compiled into a kernel."""
+
+    bias: Bias = Bias.NONE
+    bias_bytes: int = 0  # for each score, in shared memory
+    has_pattern: bool = False
+    has_cap: bool = False
+    has_slopes: bool = False
+    has_dropout: bool = False
+
+    @classmethod
+    def of(cls, variant: Variant, sides: Sides) -> "Features":
+        if sides.bias is None:
+            bias = Bias.NONE
+        else:
+            rows, cols = sides.bias.shape[2:]
+            bias = Bias.KEYS if rows == 1 else Bias.QUERIES if cols == 1 else Bias.MATRIX
+        return cls(
+            bias=bias,
+            bias_bytes=sides.bias.dtype.itemsize if bias is Bias.MATRIX else 0,
+            has_pattern=bool(variant.pattern),
+            has_cap=variant.soft_cap is not None,
+            has_slopes=sides.slopes is not None,
+            has_dropout=sides.seeds is not None,
+        )
+
+    @property
+    def count(self) -> int:
+        """Each one takes registers."""
+        flags = self.has_pattern, self.has_cap, self.has_slopes, self.has_dropout
+        return sum(flags) + (self.bias is not Bias.NONE)
+
+    @property
+    def needs_round_tiles(self) -> bool:
+        """Tiles of 64 or 128 line up with a mask's blocks and words, and with a bias's panels."""
+        return self.has_pattern or self.bias is Bias.MATRIX
+
+
 @dataclass(frozen=True)
 class ForwardPlan:
     tile_q: int
     tile_kv: int
-    stages: int
     query_stages: int
+    query_shift: int
 
 
 @dataclass(frozen=True)
@@ -31,45 +83,115 @@ class BackwardPlan:
     wide: bool
     tile_q: int
     tile_kv: int
-    stages: int
     out_stages: int
     group_splits: int
+    section: int
+    sums_dq: bool
 
 
-def plan_forward(sizes: Sizes, variant: Variant) -> ForwardPlan:
+@dataclass(frozen=True)
+class BiasGradientPlan:
+    tile_q: int
+    tile_kv: int
+    stages: int
+    splits: int
+
+
+def _forward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
+    """The largest that the registers hold."""
+    widest = max(sizes.head_dim, sizes.value_dim)
+    # Three groups are about an eighth faster than two, but pad short sequences more.
+    padded = {tile: tile * ceil_div(sizes.query_length, tile) for tile in (128, 192)}
+    if widest <= 96 and features.count == 0 and padded[192] <= 1.13 * padded[128]:
+        return 192, 128 if widest <= 64 else 96
+    if sizes.value_dim <= 128 and sizes.head_dim <= 192 and features.count <= 3:
+        return 128, 128
+    if features.needs_round_tiles or features.count > 3:
+        return 128, 64
+    return 128, 112 if widest <= 192 else 80
+
+
+def plan_forward(sizes: Sizes, variant: Variant, features: Features) -> ForwardPlan:
+    tile_q, tile_kv = _forward_tiles(sizes, features)
+    query_bytes = tile_q * _row_bytes(sizes.head_dim)
+    key_bytes = _row_bytes(sizes.head_dim) + _row_bytes(sizes.value_dim)
+    key_bytes += tile_q * features.bias_bytes
+    while query_bytes + 2 * tile_kv * key_bytes > _ROOM:
+        tile_kv //= 2
+    query_stages = 2 if 2 * query_bytes + 2 * tile_kv * key_bytes <= _ROOM else 1
+    # Tiles that count from the end leave the partial one first: under a causal mask, the cheapest.
+    may_shift = not (variant.is_ragged or features.has_pattern or features.bias is not Bias.NONE)
+    shift = -sizes.query_length % tile_q if may_shift else 0
+    return ForwardPlan(tile_q, tile_kv, query_stages, shift)
+
+
+def _backward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
     widest = max(sizes.head_dim, sizes.value_dim)
     if widest <= 64:
-        tile_q, tile_kv = 192, 128
-    elif widest <= 96:
-        tile_q, tile_kv = 192, 96
-    elif sizes.value_dim <= 128 and sizes.head_dim <= 192:
-        tile_q, tile_kv = 128, 128
-    elif widest <= 192:
-        tile_q, tile_kv = 128, 112
-    else:
-        tile_q, tile_kv = 128, 80
-    query_bytes = tile_q * _row_bytes(sizes.head_dim)
-    stage_bytes = tile_kv * (_row_bytes(sizes.head_dim) + _row_bytes(sizes.value_dim))
-    room = SHARED_LIMIT - _BARRIER_BYTES
-    query_stages = 2 if 2 * query_bytes + 2 * stage_bytes <= room else 1
-    return ForwardPlan(tile_q, tile_kv, 2, query_stages)
+        is_light = features.count <= features.has_pattern + (features.bias is not Bias.NONE) <= 1
+        return 128 if is_light and features.bias_bytes < 4 else 64, 128
+    if widest <= 128:
+        return 32 if widest > 96 and features.count >= 3 else 64, 128
+    if widest > 192 and features.count >= 4:
+        return 64, 32
+    if features.needs_round_tiles or features.has_dropout or features.count >= 2:
+        return 64, 64
+    return 64, 96 if widest <= 192 else 80
 
 
-def _group_splits(sizes: Sizes, variant: Variant, tile_kv: int) -> int:
-    """A block sums a GQA group itself, unless that leaves under two waves of blocks."""
-    if variant.reproducible:
-        return 1
+def _group_splits(sizes: Sizes, tile_kv: int) -> int:
+    """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
     group = sizes.heads // sizes.kv_heads
     items = sizes.batch * sizes.kv_heads * ceil_div(sizes.key_length, tile_kv)
-    divisors = (n for n in range(1, group + 1) if group % n == 0)
-    return next((n for n in divisors if n * items >= 1.9 * _MULTIPROCESSORS), group)
+    # What a head's key tiles share: its queries, output gradients and float32 sums.
+    head_bytes = sizes.query_length * (6 * sizes.head_dim + 2 * sizes.value_dim)
+    for splits in range(1, group):
+        fills_gpu = splits * items >= 1.9 * _MULTIPROCESSORS
+        if group % splits == 0 and fills_gpu and group // splits * head_bytes <= _L2_SHARE:
+            return splits
+    return group
 
 
-def plan_backward(sizes: Sizes, variant: Variant) -> BackwardPlan:
+def lag() -> int:
+    return 3
+
+
+def _section(sizes: Sizes, variant: Variant, tile_q: int, splits: int) -> int:
+    """Key tiles that take turns must start a few steps apart, or they spend that time waiting."""
+    if not variant.reproducible:
+        return 1
+    steps = ceil_div(sizes.query_length, tile_q) * (sizes.heads // sizes.kv_heads // splits)
+    return ceil_div(int(lag() * _MULTIPROCESSORS * (2 if variant.is_banded else 1)), steps)
+
+
+def plan_backward(sizes: Sizes, variant: Variant, features: Features) -> BackwardPlan:
+    tile_q, tile_kv = _backward_tiles(sizes, features)
     widest = max(sizes.head_dim, sizes.value_dim)
-    if widest <= 128:
-        tile_q = 128 if widest <= 64 else 64
-        return BackwardPlan(False, tile_q, 128, 2, 2, _group_splits(sizes, variant, 128))
-    tile_kv = 96 if widest <= 192 else 80
-    out_stages = 2 if widest <= 192 else 1
-    return BackwardPlan(True, 64, tile_kv, 2, out_stages, _group_splits(sizes, variant, tile_kv))
+    splits = _group_splits(sizes, tile_kv)
+    # Where one key tile meets every query, its dq is final.
+    meets_all = not (variant.is_banded or variant.is_ragged or features.has_pattern)
+    return BackwardPlan(
+        wide=widest > 128,
+        tile_q=tile_q,
+        tile_kv=tile_kv,
+        out_stages=2 if widest <= 192 or (tile_kv <= 64 and not features.bias_bytes) else 1,
+        group_splits=splits,
+        section=_section(sizes, variant, tile_q, splits),
+        sums_dq=not (meets_all and sizes.key_length <= tile_kv),
+    )
+
+
+def plan_bias_gradient(
+    sizes: Sizes, features: Features, bias_shape: tuple[int, ...]
+) -> BiasGradientPlan:
+    is_light = features.count == 1 and features.bias_bytes < 4
+    tile_q, tile_kv = 128, 128 if is_light else 64
+    stages = (_ROOM - tile_q * tile_kv * features.bias_bytes) // (128 * (tile_q + tile_kv))
+    query_tiles = ceil_div(sizes.query_length, tile_q)
+    key_tiles = ceil_div(sizes.key_length, tile_kv)
+    items = bias_shape[0] * bias_shape[1]
+    items *= 1 if features.bias is Bias.KEYS else query_tiles
+    items *= 1 if features.bias is Bias.QUERIES else key_tiles
+    sharers = sizes.batch * sizes.heads * query_tiles * key_tiles // items
+    splits = min(ceil_div(2 * _MULTIPROCESSORS, items), ceil_div(sharers, 8))
+    return BiasGradientPlan(tile_q, tile_kv, stages, splits)

@@ -55,7 +55,7 @@ def test_a_training_step_is_two_calls_and_moves_no_data():
     for layout in ("BTNH", "BNTH"):
         text = lower((2, 256, 256, 64), train=True, is_causal=True, layout=layout)
         assert text.count("custom_call @jaxflash_cuda_launch") == 2
-        assert not re.search(r"stablehlo\.(transpose|pad|slice|convert|dot_general)", text)
+        assert not re.search(r"stablehlo\.(?!custom_call|reshape).*xbf16>", text)
 
 
 def test_scratch_is_one_float32_copy_of_the_query_and_row_statistics():

@@ -8,7 +8,7 @@ from accuracy import assert_accurate
 from reference import random_problem
 
 import jaxflash
-from jaxflash._cuda import launch_list, launches
+from jaxflash._cuda import launch_list
 from jaxflash._jit import build
 
 pytestmark = pytest.mark.gpu
@@ -31,10 +31,20 @@ def attend_to_ones():
 @pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.parametrize("head_size", [64, 256])
 def test_no_kernel_needs_its_blocks_resident_together(patch, blocks, reproducible, head_size):
-    patch(launches, "_persistent_grid", lambda items: blocks)
+    patch(launch_list, "persistent_grid", lambda items: blocks)
     offsets = np.array([0, -200], np.int32)
     options = dict(is_causal=True, query_offset=offsets, reproducible=reproducible)
     assert_accurate(random_problem(2, 450, 4, head_size, key_heads=2, **options))
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_nor_with_a_pattern_and_a_bias_gradient(patch, blocks):
+    patch(launch_list, "persistent_grid", lambda items: blocks)
+    rng = np.random.default_rng(0)
+    ids = np.sort(rng.integers(0, 3, (2, 450))).astype(np.int32)
+    bias = rng.standard_normal((1, 4, 450, 450)).astype(jnp.bfloat16)
+    options = dict(bias=bias, segment_ids=ids, reproducible=True)
+    assert_accurate(random_problem(2, 450, 4, 64, key_heads=2, **options))
 
 
 def test_replays_of_a_cuda_graph_follow_new_inputs():
@@ -66,7 +76,7 @@ def test_a_cubin_for_another_gpu_is_an_exception(patch):
 
 
 def test_a_failed_launch_is_an_exception(patch):
-    patch(launches, "_persistent_grid", lambda items: 0)
+    patch(launch_list, "persistent_grid", lambda items: 0)
     with pytest.raises(jax.errors.JaxRuntimeError, match="cuLaunchKernel failed: CUDA_ERROR"):
         attend_to_ones()
 

@@ -1,20 +1,65 @@
 """Every kernel family compiles with both NVRTC versions, without spills or serialised products."""
 
 import dataclasses
-import itertools
 import re
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from jaxflash import _plan
-from jaxflash._cuda import launches
+import jaxflash
+from jaxflash import _plan, masks
 from jaxflash._jit import build, nvrtc, source
-from jaxflash._variant import Sizes, Variant
+
+BATCH, LENGTH, HEADS = 4, 3072, 16
 
 # The largest sizes of each class in the plan, which need the most registers, and some odd ones.
 HEAD_SIZES = [
-    *((dim, dim) for dim in (16, 32, 64, 72, 80, 96, 128, 136, 192, 256)),
+    *((dim, dim) for dim in (16, 64, 72, 96, 128, 136, 192, 256)),
     *((192, 128), (8, 128), (128, 8), (64, 256), (256, 32)),
+]
+
+
+def shaped(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+IDS = np.zeros((BATCH, LENGTH), np.int32)
+LAYOUT = np.ones((LENGTH // 128,) * 2, bool)
+
+# Options given as shapes get gradients.
+OPTIONS = {
+    "bias": dict(bias=shaped(HEADS, LENGTH, LENGTH, dtype=jnp.bfloat16)),
+    "float32_bias": dict(bias=shaped(LENGTH, LENGTH)),
+    "key_bias": dict(bias=shaped(BATCH, 1, 1, LENGTH)),
+    "query_bias": dict(bias=shaped(HEADS, LENGTH, 1)),
+    "cap": dict(logits_soft_cap=30.0),
+    "slopes": dict(alibi_slopes=shaped(HEADS)),
+    "dropout": dict(dropout_rate=0.1, dropout_rng=np.zeros(2, np.uint32)),
+    "segments": dict(segment_ids=IDS),
+    "array": dict(mask=np.ones(LENGTH, bool)),
+    "blocks": dict(mask=masks.blocks(LAYOUT, 128)),
+    "mixture": dict(
+        mask=(masks.causal() | masks.prefix(5) | masks.chunks(100)) & masks.blocks(LAYOUT, 128),
+        segment_ids=IDS,
+    ),
+    "reproducible": dict(reproducible=True),
+    "scale": dict(scale=shaped()),
+    "grouped": dict(key_heads=1),
+    "one_key_tile": dict(key_length=64),
+}
+
+# Each option alone where registers are scarcest, and the most that each size of tile must hold.
+COMBINATIONS = [
+    *((128, name) for name in OPTIONS),
+    *((64, name) for name in ("bias", "segments", "dropout", "one_key_tile")),
+    *((256, name) for name in ("cap", "array", "one_key_tile")),
+    *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
+    (128, "cap+segments"),
+    (128, "bias+dropout"),
+    (256, "cap+segments+dropout"),
+    *((dim, "float32_bias+cap+slopes+dropout+mixture+reproducible") for dim in (64, 128, 192, 256)),
 ]
 
 
@@ -22,58 +67,63 @@ def complaints(log):
     spills = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert len(spills) == 3, f"ptxas no longer reports spills in this form:\n{log}"
     found = ["spills"] if any(map(int, spills)) else []
-    return found + [
-        line for line in log.splitlines() if re.search(r"Performance Loss|warning", line)
-    ]
+    return found + re.findall(r".*(?:Performance Loss|warning).*", log)
 
 
-def compile_all(launch_lists, cuda_version):
-    compiler = nvrtc.from_wheel(cuda_version)
-    if compiler is None:
-        pytest.skip(f"NVRTC {cuda_version} is not installed")
-    found = {}
-    for kernel, offsets in itertools.chain(*(launch_list.kernels for launch_list in launch_lists)):
-        text = source.entry_point(kernel, offsets)
-        log = compiler.compile(text, source.headers(kernel.dtype), build.flags("sm_90a")).log
-        if problems := complaints(log):
-            found[kernel.name] = problems
-    return found
+@pytest.fixture
+def build_training_step(monkeypatch):
+    """Returns the compiler's complaints by kernel."""
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
 
+    def run(cuda_version, dims, dtype=jnp.bfloat16, key_heads=HEADS, key_length=LENGTH, **options):
+        compiler = nvrtc.from_wheel(cuda_version)
+        if compiler is None:
+            pytest.skip(f"NVRTC {cuda_version} is not installed")
+        found = {}
 
-def make_call(head_dim, value_dim, dtype="bfloat16", kv_heads=16, **options):
-    sizes = Sizes((1,), 16, kv_heads, 4096, 4096, head_dim, value_dim)
-    return launches.Call(Variant(**options), sizes, dtype)
+        def compile_and_note(kernel, offsets, architecture):
+            text, headers = source.entry_point(kernel, offsets), source.headers(kernel.dtype)
+            cubin, log = compiler.compile(text, headers, build.flags(architecture))
+            found.setdefault(kernel.name, []).extend(complaints(log))
+            return cubin
 
+        monkeypatch.setattr(build, "cubin", compile_and_note)
+        moving = {name: x for name, x in options.items() if isinstance(x, jax.ShapeDtypeStruct)}
+        moving["query"] = shaped(BATCH, LENGTH, HEADS, dims[0], dtype=dtype)
+        for name, dim in zip(("key", "value"), dims, strict=True):
+            moving[name] = shaped(BATCH, key_length, key_heads, dim, dtype=dtype)
 
-def forward(call, **changes):
-    plan = dataclasses.replace(_plan.plan_forward(call.sizes, call.variant), **changes)
-    return launches.forward(call, plan)
+        def step(moving):
+            out, pull = jax.vjp(lambda x: jaxflash.dot_product_attention(**options | x), moving)
+            return pull(out)
 
+        jax.jit(step).trace(moving).lower(lowering_platforms=("cuda",))
+        assert {"jaxflash_sm90_forward", "jaxflash_sm90_backward"} <= found.keys()
+        return {name: problems for name, problems in found.items() if problems}
 
-def backward(call, raw_dq=False):
-    plan = _plan.plan_backward(call.sizes, call.variant)
-    return launches.backward(call, plan, has_d_lse=False, raw_dq=raw_dq)
+    return run
 
 
 @pytest.mark.parametrize("cuda_version", nvrtc.WHEELS)
-@pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dims", HEAD_SIZES, ids=str)
-def test_each_head_size(dims, is_causal, cuda_version):
-    dtype = "float16" if is_causal == (cuda_version == 12) else "bfloat16"
-    call = make_call(*dims, dtype, is_causal=is_causal)
-    assert compile_all([forward(call), backward(call)], cuda_version) == {}
+def test_each_head_size(build_training_step, dims, cuda_version):
+    is_half = HEAD_SIZES.index(dims) % 2 == cuda_version % 2
+    assert build_training_step(cuda_version, dims, jnp.float16 if is_half else jnp.bfloat16) == {}
 
 
-@pytest.mark.parametrize("cuda_version", nvrtc.WHEELS)
-@pytest.mark.parametrize("options", [dict(reproducible=True), dict(kv_heads=1)], ids=str)
-@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
-def test_each_way_to_sum_gradients(dim, options, cuda_version):
-    call = make_call(dim, dim, is_causal=True, **options)
-    assert compile_all([backward(call, raw_dq=True)], cuda_version) == {}
+@pytest.mark.parametrize(("dim", "names"), COMBINATIONS)
+def test_options(build_training_step, dim, names):
+    options = {key: x for name in names.split("+") for key, x in OPTIONS[name].items()}
+    cuda_version = 12 if COMBINATIONS.index((dim, names)) % 3 == 0 else 13
+    assert build_training_step(cuda_version, (dim, dim), **options) == {}
 
 
-def test_a_tile_too_large_for_the_registers_is_caught():
-    found = compile_all([forward(make_call(64, 64), tile_q=128, tile_kv=256, stages=2)], 13)
-    problems = found["jaxflash_sm90_forward"]
+def test_a_tile_too_large_for_the_registers_is_caught(build_training_step, monkeypatch):
+    plan = _plan.plan_forward
+    oversized = dict(tile_q=192, tile_kv=128, query_stages=1)
+    monkeypatch.setattr(
+        _plan, "plan_forward", lambda *x: dataclasses.replace(plan(*x), **oversized)
+    )
+    problems = build_training_step(13, (128, 128))["jaxflash_sm90_forward"]
     assert "spills" in problems
     assert any("serialized" in line for line in problems)

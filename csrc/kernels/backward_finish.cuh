@@ -9,19 +9,21 @@ template <class Config>
 JF_INLINE void backward_finish(const FinishParams& params) {
   static_assert(Config::kThreads == 32 * QueryTileScratch<Config>::kChannelBlocks);
   const Problem& problem = params.problem;
-  const QueryTile place = QueryTile::of_block<Config>(problem);
+  const BlockSlot<Config> place(problem);
+  if (!place.is_used()) return;
   const int first_channel = threadIdx.x / 32 * 16;
-  const float4* const sums = place.in<Config>(params.scratch, problem).sums(first_channel);
+  const float4* const sums = place.in(params.scratch, problem).sums(first_channel);
 
-  Fragment<Config::kTileQ> dq;
-  JF_UNROLL for (int i = 0; i < dq.kSize; i += 4) {
-    const float4 four = __ldg(sums + 8 * i + lane_index());
-    dq[i] = four.x, dq[i + 1] = four.y, dq[i + 2] = four.z, dq[i + 3] = four.w;
+  Fragment<Config::kTileQ> dq = {};
+  if (!place.is_padding(problem)) {
+    JF_UNROLL for (int i = 0; i < dq.kSize; i += 4) {
+      const float4 four = __ldg(sums + 8 * i + lane_index());
+      dq[i] = four.x, dq[i + 1] = four.y, dq[i + 2] = four.z, dq[i + 3] = four.w;
+    }
+    if (Config::kAppliesScale) dq.scale(problem.scale.scalar<float>(place.owner.example, 0));
   }
-  if (Config::kAppliesScale) dq.scale(problem.scale[place.batch]);
-  const auto rows =
-      params.dq.rows<typename Config::QueryGradient>(place.batch, place.head, problem.query_length);
-  store_channels<Config::kHeadDim>(dq, rows, place.tile * Config::kTileQ, first_channel);
+  const auto rows = place.template rows<typename Config::QueryGradient>(params.dq);
+  store_channels<Config::kHeadDim>(dq, rows, place.first_query(), first_channel);
 }
 
 }  // namespace jaxflash

@@ -18,11 +18,10 @@ JF_INLINE float dot(uint4 left, uint4 right) {
 
 // Four lanes share a row, and read 16 bytes at a time.
 template <class Config>
-JF_INLINE float row_dot(const PrepareParams& params, QueryTile place, int query) {
+JF_INLINE float row_dot(const PrepareParams& params, const BlockSlot<Config>& place, int query) {
   using Element = typename Config::Element;
-  const int length = params.problem.query_length;
-  const auto out = params.out.rows<const Element>(place.batch, place.head, length);
-  const auto d_out = params.d_out.rows<const Element>(place.batch, place.head, length);
+  const auto out = place.template rows<const Element>(params.out);
+  const auto d_out = place.template rows<const Element>(params.d_out);
   float total = 0.f;
   if (out.has(query)) {
     JF_UNROLL for (int first = 0; first < Config::kValueDim; first += 32) {
@@ -39,23 +38,30 @@ template <class Config>
 JF_INLINE void backward_prepare(const PrepareParams& params) {
   static_assert(Config::kThreads == 4 * Config::kTileQ);
   const Problem& problem = params.problem;
-  const QueryTile place = QueryTile::of_block<Config>(problem);
-  const auto scratch = place.in<Config>(params.scratch, problem);
-  const int row = threadIdx.x / 4, query = place.tile * Config::kTileQ + row;
+  const BlockSlot<Config> place(problem);
+  const auto scratch = place.in(params.scratch, problem);
+  if (threadIdx.x == 0 && blockIdx.x == 0) *params.scratch.work_counter = 0;
+  if (Config::kFindsSlopes && threadIdx.x < scratch.kSlopeSums)
+    scratch.slope_sums()[threadIdx.x] = 0.f;
+  if (!place.is_used()) return;
+  const int row = threadIdx.x / 4, query = place.first_query() + row;
 
   RowStats stats = {0.f, -infinity()};
   float d_lse = 0.f;
-  if (query < problem.query_length) {
-    const i64 at = problem.head_index(place.batch, place.head) * problem.query_length + query;
+  if (query < place.owner.rows) {
+    const i64 at = problem.head_index(place.batch, place.head) * problem.query_rows +
+                   place.owner.start + query;
     stats = params.stats[at];
     if (params.d_lse) d_lse = params.d_lse[at];
   }
-  const float delta = row_dot<Config>(params, place, query) - d_lse;
+  const bool is_padding = place.is_padding(problem);
+  const float delta = is_padding ? 0.f : row_dot<Config>(params, place, query) - d_lse;
 
-  float4* const sums = scratch.sums();
-  for (int i = threadIdx.x; i < scratch.kSumFloats / 4; i += Config::kThreads) sums[i] = {};
-  if (threadIdx.x == 0) *scratch.turn() = 0;
-  if (threadIdx.x == 0 && blockIdx.x == 0) *params.scratch.work_counter = 0;
+  if (Config::kSumsDq && !is_padding) {
+    float4* const sums = scratch.sums();
+    for (int i = threadIdx.x; i < scratch.kSumFloats / 4; i += Config::kThreads) sums[i] = {};
+    if (threadIdx.x < Config::kDqTurns) scratch.turns()[threadIdx.x] = 0;
+  }
 
   const bool is_empty = stats.log_sum == -infinity();
   const bool has_large_scores = __syncthreads_or(!is_empty && fabsf(stats.max) > kLargeScore);

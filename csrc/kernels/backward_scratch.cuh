@@ -1,6 +1,7 @@
-// The layout of the backward pass's scratch. Everything is stored by query tile.
+// The layout of the backward pass's scratch. Everything is stored by head and query slot.
 #pragma once
 
+#include "slots.cuh"
 #include "softmax.cuh"
 
 namespace jaxflash {
@@ -9,33 +10,33 @@ template <class Config>
 struct QueryTileScratch {
   static constexpr int kChannelBlocks = ceil_div(Config::kHeadDim, 16);
   static constexpr int kSumFloats = 16 * kChannelBlocks * Config::kTileQ;
+  static constexpr int kSlopeSums = 8;  // one for each warp that adds to them
   using Terms = RowTerms<Config::kTileQ>;
   static_assert(sizeof(Terms) == 4 * Config::kTermFloats && kSumFloats == Config::kSumFloats &&
-                Config::kTurns == 1);
+                kSlopeSums == Config::kSlopeSums);
 
   const BackwardScratch& scratch;
-  i64 index;
+  u32 index;  // the host limits the number of slots
 
-  static JF_INLINE int tiles(const Problem& problem) {
-    return ceil_div(problem.query_length, Config::kTileQ);
-  }
-  static JF_INLINE i64 index_of(const Problem& problem, int batch, int head, int tile) {
-    return problem.head_index(batch, head) * tiles(problem) + tile;
+  static JF_INLINE u32 index_of(const Problem& problem, int batch, int head, int slot) {
+    const u32 slots = Slots<kQueries, Config::kTileQ>{problem}.count();
+    return (batch * problem.heads + head) * slots + slot;
   }
 
   JF_INLINE Terms* terms() const { return static_cast<Terms*>(scratch.row_terms) + index; }
-  JF_INLINE u32* turn() const { return scratch.dq_turns + index; }
+  JF_INLINE u32* turns() const { return scratch.dq_turns + i64(index) * Config::kDqTurns; }
+  JF_INLINE float* slope_sums() const { return scratch.slope_sums + i64(index) * kSlopeSums; }
 
   // dq is summed transposed and in register order: for each 16 channels and each 8 queries, the
   // four floats of lane 0, then those of lane 1, and so on. Every access is then contiguous.
   JF_INLINE float4* sums(int first_channel = 0, int first_query = 0) const {
     const int offset = first_channel * Config::kTileQ + 16 * first_query;
-    return reinterpret_cast<float4*>(scratch.dq_sums + index * kSumFloats + offset);
+    return reinterpret_cast<float4*>(scratch.dq_sums + i64(index) * kSumFloats + offset);
   }
 
   // The fragment's rows are channels and its columns are queries.
-  template <int kQueries>
-  JF_INLINE void add(const Fragment<kQueries>& dq, int first_channel, int first_query) const {
+  template <int kCols>
+  JF_INLINE void add(const Fragment<kCols>& dq, int first_channel, int first_query) const {
     if (Config::kHeadDim % 64 != 0 && first_channel >= Config::kHeadDim) return;
     float4* const own = sums(first_channel, first_query) + lane_index();
     JF_UNROLL for (int i = 0; i < dq.kSize; i += 4) {
@@ -44,22 +45,36 @@ struct QueryTileScratch {
   }
 };
 
-// For kernels with one block for each query tile. They run backwards, because the main kernel
-// ends on the last heads and starts on the first, which are then still in L2.
-struct QueryTile {
-  int batch, head, tile;
+// For kernels with one block for each query slot of each head. They run backwards, because the
+// main kernel ends on the last heads and starts on the first, which are then still in L2.
+template <class Config>
+struct BlockSlot {
+  using Tiles = Slots<kQueries, Config::kTileQ>;
+  int batch, head, slot;
+  SlotOwner owner;
 
-  template <class Config>
-  static JF_INLINE QueryTile of_block(const Problem& problem) {
-    const u32 index = gridDim.x - 1 - blockIdx.x, tiles = QueryTileScratch<Config>::tiles(problem);
-    const u32 row = index / problem.heads;
-    return {int(row / tiles), int(index % problem.heads), int(row % tiles)};
+  JF_INLINE explicit BlockSlot(const Problem& problem) {
+    const Tiles slots = {problem};
+    const u32 index = gridDim.x - 1 - blockIdx.x, row = index / problem.heads;
+    batch = row / slots.count(), head = index % problem.heads, slot = row % slots.count();
+    owner = slots.owner(batch, slot);
   }
 
-  template <class Config>
+  JF_INLINE bool is_used() const { return Tiles::is_used(owner); }
+  JF_INLINE int first_query() const { return owner.tile * Config::kTileQ; }
+  // The main kernel never visits such a tile, so its sums are left alone.
+  JF_INLINE bool is_padding(const Problem& problem) const {
+    return problem.has_lengths &&
+           first_query() >= problem.sequence(owner.example).band.query_length;
+  }
+
+  template <class T>
+  JF_INLINE Rows<T> rows(const Tensor& tensor) const {
+    return tensor.rows<T>(batch, head, owner.start, owner.rows);
+  }
   JF_INLINE QueryTileScratch<Config> in(const BackwardScratch& scratch,
                                         const Problem& problem) const {
-    return {scratch, QueryTileScratch<Config>::index_of(problem, batch, head, tile)};
+    return {scratch, QueryTileScratch<Config>::index_of(problem, batch, head, slot)};
   }
 };
 

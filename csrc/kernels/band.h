@@ -30,6 +30,7 @@ struct Band {
 
   JF_INLINE Span queries() const { return {0, query_length}; }
   JF_INLINE Span keys() const { return {0, key_length}; }
+  JF_INLINE Band transposed() const { return {key_length, query_length, -high, -low}; }
 
   // Exactly the keys that any of these queries sees. Spans may overhang the sequence.
   JF_INLINE Span keys_for(Span some) const {
@@ -37,9 +38,7 @@ struct Band {
     if (some.empty() || low > high) return {0, 0};
     return keys().overlap({some.begin + low, some.end + high});
   }
-  JF_INLINE Span queries_for(Span some) const {
-    return Band{key_length, query_length, -high, -low}.keys_for(some);
-  }
+  JF_INLINE Span queries_for(Span some) const { return transposed().keys_for(some); }
 
   // Whether every score of a tile counts, so that masking can be skipped.
   JF_INLINE bool is_full(Span some_queries, Span some_keys) const {

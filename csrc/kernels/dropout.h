@@ -17,14 +17,23 @@ struct Dropout {
   static JF_INLINE u32 four_of(int key) { return (key >> 4) * 4 + (key >> 1 & 3); }
   static JF_INLINE int place_in_four(int key) { return (key & 1) + (key >> 2 & 2); }
 
-  // One bit for each key of the four. `position` includes the query offset.
-  JF_INLINE u32 kept(int position, u32 four) const {
+  // The four draws, lowest half first. `position` includes the query offset.
+  struct Draws {
+    u32 left, right;
+  };
+  JF_INLINE Draws draw(int position, u32 four) const {
     u32 left = position, right = four;
     JF_UNROLL for (u32 round = 0; round < 7; ++round) {
       const u64 product = u64(left) * 0xD256D193u;
       left = u32(product >> 32) ^ right ^ (seed + round * 0x9E3779B9u);
       right = u32(product);
     }
+    return {left, right};
+  }
+
+  // One bit for each key of the four.
+  JF_INLINE u32 kept(int position, u32 four) const {
+    const auto [left, right] = draw(position, four);
     return u32((left & 0xffff) >= threshold) | u32(left >> 16 >= threshold) << 1 |
            u32((right & 0xffff) >= threshold) << 2 | u32(right >> 16 >= threshold) << 3;
   }

@@ -2,24 +2,20 @@
 // kernel's generated source asserts that both sides agree on every field.
 #pragma once
 
-#include "mask.h"
-#include "score.h"
+#include "band.h"
+#include "side.h"
 
 namespace jaxflash {
 
 // NVRTC has no <cstddef>.
 #define JF_OFFSET(Type, field) __INTADDR__(&((Type*)0)->field)
 
-using i64 = long long;
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-// Describes (batch, heads, length, channels) to the copy engine, whatever the order in memory.
+// Describes an array to the copy engine; see sm90/load.cuh.
 struct alignas(64) TensorMap {
   char bytes[128];
 };
 
-// The rows of one head. Those outside [0, length) do not exist.
+// The rows of one head of one sequence. Those outside [0, length) do not exist.
 template <class T>
 struct Rows {
   T* data;
@@ -35,26 +31,30 @@ struct Tensor {
   i64 batch_stride, head_stride, row_stride;  // in elements
 
   template <class T>
-  JF_INLINE Rows<T> rows(int batch, int head, int length) const {
-    return {static_cast<T*>(data) + batch * batch_stride + head * head_stride, row_stride, length};
+  JF_INLINE Rows<T> rows(int batch, int head, int start, int length) const {
+    const i64 offset = batch * batch_stride + head * head_stride + start * row_stride;
+    return {static_cast<T*>(data) + offset, row_stride, length};
   }
 };
 
-template <class T>
-struct PerExample {
-  const T* values;
-  i64 stride;  // 0 if all examples share one value
+constexpr int kMaxPatterns = 16;
 
-  JF_INLINE T operator[](int batch) const { return values[batch * stride]; }
-};
-
+// Members for options that are off are left unset, but for `sinks.data`, which is null.
 struct Problem {
-  PerExample<float> scale;
-  PerExample<int> query_offset;
-  int batch, heads, kv_heads, query_length, key_length;
+  int batch, heads, kv_heads, query_rows, key_rows;
+  int sequences_per_batch;
+  int has_lengths;  // whether a sequence may be shorter than its rows
+  float soft_cap, dropout_gain;
+  u32 dropout_threshold;
+  Side scale, sequences, bias, slopes, sinks, seeds;
+  Side patterns[kMaxPatterns];
 
-  JF_INLINE Sequence sequence(int offset) const { return {query_length, key_length, offset}; }
-  JF_INLINE i64 head_index(int example, int head) const { return i64(example) * heads + head; }
+  JF_INLINE i64 head_index(int batch_index, int head) const {
+    return i64(batch_index) * heads + head;
+  }
+  JF_INLINE const Sequence& sequence(int example) const {
+    return static_cast<const Sequence*>(sequences.data)[sequences.entry(example)];
+  }
 };
 
 // Kept apart because their sum loses the second when scores are huge.
@@ -62,41 +62,63 @@ struct alignas(8) RowStats {
   float max, log_sum;
 };
 
-struct ForwardParams {
-  TensorMap q, k, v;
-  Tensor out;
-  RowStats* stats;  // (batch, heads, query_length)
-  u32* work_counter;
+// The tables below are those of tile_table.cuh.
+struct ClassifyParams {
+  Side table;
   Problem problem;
 };
 
-// Scratch that the three kernels of the backward pass share; see backward_scratch.cuh.
+struct ForwardParams {
+  TensorMap q, k, v, bias;
+  Tensor out;
+  RowStats* stats;  // (batch, heads, query rows)
+  u32* work_counter;
+  Side by_queries;
+  int query_shift;  // how far before the first query the first tile starts
+  Problem problem;
+};
+
+// Scratch that the kernels of the backward pass share; see backward_scratch.cuh.
 struct BackwardScratch {
   void* row_terms;
   float* dq_sums;
   u32* dq_turns;
+  float* slope_sums;
   u32* work_counter;
 };
 
 struct PrepareParams {
   Tensor out, d_out;
   const RowStats* stats;
-  const float* d_lse;  // (batch, heads, query_length), or null
+  const float* d_lse;  // (batch, heads, query rows), or null
   BackwardScratch scratch;
   Problem problem;
 };
 
 struct BackwardParams {
-  TensorMap q, k, v, d_out;
-  Tensor dk, dv;
+  TensorMap q, k, v, d_out, bias;
+  Tensor dq, dk, dv;
   BackwardScratch scratch;
-  Problem problem;
+  u32* part_turns;  // (batch, key heads, key slots), zeroed
+  Side by_keys, by_queries;
   int group_splits;  // parts into which the query heads of one key head are divided
+  int section;       // see WorkOrder
+  Problem problem;
 };
 
 struct FinishParams {
   Tensor dq;
   BackwardScratch scratch;
+  Problem problem;
+};
+
+struct BiasGradientParams {
+  TensorMap q, k, v, d_out, bias;
+  Side sums;  // (bias entries, bias heads * splits, rows, cols)
+  const void* row_terms;
+  u32* work_counter;
+  Side by_queries;
+  int splits;  // parts into which the tiles that share a bias tile are divided
   Problem problem;
 };
 

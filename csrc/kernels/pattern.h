@@ -149,6 +149,8 @@ struct Bits {
 // head of one example from the call's pattern operands.
 
 struct Everything {
+  static constexpr int kParts = 1;
+
   static JF_INLINE Everything at(const Side*, int, int) { return {}; }
   JF_INLINE bool visible(int, int) const { return true; }
   JF_INLINE Coverage coverage(Span, Span) const { return {true, true}; }
@@ -156,6 +158,8 @@ struct Everything {
 
 template <class Kind, int kOperand, int... kSizes>
 struct Leaf : Kind {
+  static constexpr int kParts = 1;
+
   static JF_INLINE Leaf at(const Side* operands, int example, int head) {
     return {{operands[kOperand].template matrix<typename Kind::Value>(example, head), kSizes...}};
   }
@@ -163,6 +167,7 @@ struct Leaf : Kind {
 
 template <class First, class Second, bool kBoth>
 struct Combined {
+  static constexpr int kParts = First::kParts + Second::kParts;
   First first;
   Second second;
 

@@ -3,8 +3,6 @@
 
 #include "params.h"
 
-#define JF_UNROLL _Pragma("unroll")
-
 namespace jaxflash {
 
 constexpr u32 kAllLanes = ~0u;
@@ -52,6 +50,11 @@ JF_INLINE float fast_exp2(float x) {
   return x;
 }
 
+JF_INLINE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 JF_INLINE int lane_index() { return threadIdx.x % 32; }
 
 // Tells the compiler that all lanes hold one value, so that it may live in a uniform register.
@@ -68,9 +71,30 @@ JF_INLINE Shared& shared_storage() {
 
 JF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Loads four 8 x 8 matrices. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.
+template <bool kTransposed>
+JF_INLINE void load_matrices(u32* to, const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
 JF_INLINE u32 transpose_matrix(u32 matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
+}
+
+JF_INLINE void add_to_global(float2* address, float2 x) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x.x), "f"(x.y)
+               : "memory");
 }
 
 JF_INLINE void add_to_global(float4* address, float4 x) {

@@ -11,17 +11,17 @@ struct WorkItem {
 };
 
 // Heads go by in sections, and within a section rank 0 of every head comes first. Small sections
-// keep the operands in L2. The last one is large enough that the launch ends on short items.
+// keep the operands in L2, and large ones start a head's tiles further apart. The last one is large
+// enough that the launch ends on short items.
 struct WorkOrder {
   u32 heads, tiles;
-  bool spread_ranks;  // make every section large, so that a head's tiles start well apart
+  u32 section = 1;  // heads in a section
 
   JF_INLINE u32 size() const { return heads * tiles; }
 
   JF_INLINE WorkItem operator[](u32 index) const {
-    const u32 large = (2 * gridDim.x + tiles - 1) / tiles;
+    const u32 large = max((2 * gridDim.x + tiles - 1) / tiles, section);
     const u32 last_start = heads > large ? heads - large : 0;
-    const u32 section = spread_ranks ? (gridDim.x + tiles - 1) / tiles : 1;
     const u32 slot = index / tiles;
     const u32 start = slot >= last_start ? last_start : slot - slot % section;
     const u32 width = slot >= last_start ? heads - last_start : min(section, last_start - start);

@@ -1,4 +1,5 @@
-// From a tile of query-key products to probabilities, in both passes.
+// From a tile of scores to probabilities, in both passes. A score is a product times a positive
+// factor, which is folded into the instruction that subtracts the maximum.
 #pragma once
 
 #include "tile.cuh"
@@ -12,28 +13,6 @@ constexpr float kLargeScore = 256.f;
 
 JF_INLINE float exact_difference(float product, float factor, float max) {
   return __fmul_rn(product, factor) - max;
-}
-
-template <int kCols, class Score>
-JF_INLINE void apply_rewrite(Fragment<kCols>& products, const Score& score) {
-  if (!score.rewrites()) return;
-  JF_UNROLL for (int i = 0; i < products.kSize; ++i)
-    products[i] = score.rewrite(products[i]);
-}
-
-// Replaces the hidden elements of a warp's tile. With kTransposed, its rows are keys and its
-// columns are queries.
-template <bool kTransposed, int kCols, class Mask>
-JF_INLINE void apply_mask(Fragment<kCols>& tile, const Mask& mask, int first_query, int first_key,
-                          float hidden) {
-  const Span queries = {first_query, first_query + (kTransposed ? kCols : 16)};
-  const Span keys = {first_key, first_key + (kTransposed ? 16 : kCols)};
-  if (mask.is_full(queries, keys)) return;
-  JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
-    const int query = first_query + (kTransposed ? tile.col(i) : tile.row(i));
-    const int key = first_key + (kTransposed ? tile.row(i) : tile.col(i));
-    tile[i] = mask.visible(query, key) ? tile[i] : hidden;
-  }
 }
 
 // The running softmax of a thread's two rows.
@@ -50,17 +29,19 @@ struct OnlineSoftmax {
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
       peak[products.half(i)] = fmaxf(peak[products.half(i)], products[i]);
     }
-    float slope = factor * kLog2E, offset[2];
+    float slope = factor * kLog2E, top[2], offset[2];
     JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const float next = fmaxf(max[r], __fmul_rn(max_over_row(peak[r]), factor));
+      const float row_peak = __fmul_rn(max_over_row(peak[r]), factor),
+                  next = fmaxf(max[r], row_peak);
       shrink[r] = fast_exp2((max[r] - next) * kLog2E);
       sum[r] *= shrink[r];
       max[r] = next;
-      offset[r] = next * kLog2E;
+      top[r] = row_peak == -infinity() ? 0.f : next;  // a hidden row needs no slow path
+      offset[r] = top[r] * kLog2E;
     }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(max[0]), fabsf(max[1])) > kLargeScore)) {
+    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kLargeScore)) {
       JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-        products[i] = exact_difference(products[i], factor, max[products.half(i)]);
+        products[i] = exact_difference(products[i], factor, top[products.half(i)]);
       }
       slope = kLog2E;
       offset[0] = offset[1] = 0.f;
@@ -75,14 +56,18 @@ struct OnlineSoftmax {
     return __any_sync(kAllLanes, fminf(shrink[0], shrink[1]) < 1.f);
   }
 
-  // Writes the rows' statistics, and gives the factors that normalise the output.
-  JF_INLINE void finish(Rows<RowStats> stats, int first_query, float (&normalisers)[2]) const {
+  // Adds the sink to the rows that have one, writes the rows' statistics, and gives the factors
+  // that normalise the output.
+  JF_INLINE void finish(Rows<RowStats> stats, int first_query, float sink, int rows_with_sink,
+                        float (&normalisers)[2]) const {
     JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const float total = sum_over_row(sum[r]);
-      normalisers[r] = total == 0.f ? 0.f : __fdividef(1.f, total);
       const int query = first_query + Fragment<8>::row_of_half(r);
+      const float own_sink = query < rows_with_sink ? sink : -infinity();
+      const float top = fmaxf(max[r], own_sink), weight = fast_exp2((max[r] - top) * kLog2E);
+      const float total = sum_over_row(sum[r]) * weight + fast_exp2((own_sink - top) * kLog2E);
+      normalisers[r] = total == 0.f ? 0.f : __fdividef(weight, total);
       if (lane_index() % 4 == 0 && stats.has(query)) {
-        *stats.at(query, 0) = {max[r], __log2f(total) * kLn2};
+        *stats.at(query, 0) = {top, __log2f(total) * kLn2};
       }
     }
   }
@@ -97,39 +82,49 @@ struct alignas(16) RowTerms {
   float delta[kQueries];  // sum(d_out * out) - d_lse
   float max[kQueries];
   int has_large_scores;
-
-  // In both functions, `first` is the tile's place among these queries. Callers read
-  // has_large_scores before they start products, which make shared memory slow.
-  template <bool kTransposed, int kCols>
-  JF_INLINE void to_probabilities(Fragment<kCols>& products, float factor, int first,
-                                  bool large) const {
-    float slope = factor * kLog2E;
-    if (large) {
-      JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-        const float top = max[first + query_of<kTransposed, kCols>(i)];
-        products[i] = fminf(exact_difference(products[i], factor, top), 0.f);
-      }
-      slope = kLog2E;
-    }
-    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-      const float subtrahend = offset[first + query_of<kTransposed, kCols>(i)];
-      products[i] = fast_exp2(fmaf(products[i], slope, -subtrahend));
-    }
-  }
-
-  template <bool kTransposed, int kCols>
-  JF_INLINE void to_score_gradients(Fragment<kCols>& d_probs, const Fragment<kCols>& probs,
-                                    int first) const {
-    JF_UNROLL for (int i = 0; i < probs.kSize; ++i) {
-      d_probs[i] = probs[i] * (d_probs[i] - delta[first + query_of<kTransposed, kCols>(i)]);
-    }
-  }
-
- private:
-  template <bool kTransposed, int kCols>
-  static JF_INLINE int query_of(int i) {
-    return kTransposed ? Fragment<kCols>::col(i) : Fragment<kCols>::row(i);
-  }
 };
+
+// The terms of a fragment whose rows are queries, in registers.
+struct TermsOfRows {
+  float offsets[2], deltas[2], maxes[2];
+  bool has_large_scores;
+
+  template <int kQueries>
+  JF_INLINE TermsOfRows(const RowTerms<kQueries>& terms, int first)
+      : has_large_scores(terms.has_large_scores) {
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = first + Fragment<8>::row_of_half(r);
+      offsets[r] = terms.offset[row], deltas[r] = terms.delta[row], maxes[r] = terms.max[row];
+    }
+  }
+  JF_INLINE float offset(int i) const { return offsets[Fragment<8>::half(i)]; }
+  JF_INLINE float delta(int i) const { return deltas[Fragment<8>::half(i)]; }
+  JF_INLINE float max(int i) const { return maxes[Fragment<8>::half(i)]; }
+};
+
+// The terms of a fragment whose columns are queries, which stay in shared memory.
+template <int kQueries>
+struct TermsOfColumns {
+  const RowTerms<kQueries>& terms;
+  bool has_large_scores = terms.has_large_scores;
+
+  JF_INLINE float offset(int i) const { return terms.offset[Fragment<kQueries>::col(i)]; }
+  JF_INLINE float delta(int i) const { return terms.delta[Fragment<kQueries>::col(i)]; }
+  JF_INLINE float max(int i) const { return terms.max[Fragment<kQueries>::col(i)]; }
+};
+
+template <int kCols, class Terms>
+JF_INLINE void to_probabilities(Fragment<kCols>& products, float factor, const Terms& terms) {
+  float slope = factor * kLog2E;
+  if (terms.has_large_scores) {
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      products[i] = fminf(exact_difference(products[i], factor, terms.max(i)), 0.f);
+    }
+    slope = kLog2E;
+  }
+  JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+    products[i] = fast_exp2(fmaf(products[i], slope, -terms.offset(i)));
+  }
+}
 
 }  // namespace jaxflash

@@ -32,6 +32,33 @@ struct Fragment {
   JF_INLINE void scale(float factor) { scale_rows({factor, factor}); }
 };
 
+// One bit for each element that a thread holds of a fragment of up to 128 columns. A row's even
+// columns are in the lower half of its word, and its odd ones in the upper half.
+struct FragmentBits {
+  u32 rows[2];
+
+  // The bits of one row's columns below `limit`.
+  static JF_INLINE u32 columns_below(int limit) {
+    const u32 own = lesser(greater(limit - lane_index() % 4 * 2, 0), 128);
+    return (1u << (own + 7) / 8) - 1 + (((1u << (own + 6) / 8) - 1) << 16);
+  }
+
+  JF_INLINE void set(int i, bool on) { rows[i / 2 % 2] |= u32(on) << (i / 4 + i % 2 * 16); }
+  JF_INLINE void operator&=(FragmentBits other) {
+    rows[0] &= other.rows[0], rows[1] &= other.rows[1];
+  }
+
+  // Going in the order of the bits lets one instruction unpack several.
+  template <int kCols>
+  JF_INLINE void replace_others(Fragment<kCols>& tile, float replacement) const {
+    static_assert(kCols <= 128);
+    JF_UNROLL for (int place = 0; place < 64; ++place) {
+      const int r = place / 32, bit = place % 32, i = bit % 16 * 4 + 2 * r + bit / 16;
+      if (i < tile.kSize) tile[i] = rows[r] & 1u << bit ? tile[i] : replacement;
+    }
+  }
+};
+
 // The same tile rounded to 16 bits, one register for each 8 x 8 matrix. It is a left operand.
 template <class Element, int kCols>
 struct PackedFragment {
@@ -41,6 +68,9 @@ struct PackedFragment {
   JF_INLINE void pack(const Fragment<kCols>& from) {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] = Element::pack(from[2 * i], from[2 * i + 1]);
+  }
+  JF_INLINE float operator[](int i) const {
+    return i % 2 ? Element::unpack(x[i / 2]).high : Element::unpack(x[i / 2]).low;
   }
 };
 
@@ -54,6 +84,12 @@ JF_INLINE float sum_over_row(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
+JF_INLINE float sum_over_warp(float x) {
+  JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+    x += __shfl_xor_sync(kAllLanes, x, lanes);
+  return x;
+}
+
 // A float32 in global memory that several blocks add to.
 struct SharedSum {
   float value;
@@ -61,6 +97,10 @@ struct SharedSum {
 
 JF_INLINE void put(float* to, float value) { *to = value; }
 JF_INLINE void put(SharedSum* to, float value) { atomicAdd(&to->value, value); }
+JF_INLINE void put(float* to, float2 pair) { *reinterpret_cast<float2*>(to) = pair; }
+JF_INLINE void put(SharedSum* to, float2 pair) {
+  add_to_global(reinterpret_cast<float2*>(to), pair);
+}
 
 // Turns four 8 x 8 matrices into whole rows: lane 4r + m gets the 16 bytes of matrix m's row r.
 JF_INLINE uint4 gather_rows(u32 (&matrices)[4]) {
@@ -76,14 +116,16 @@ JF_INLINE uint4 gather_rows(u32 (&matrices)[4]) {
   return {matrices[0], matrices[1], matrices[2], matrices[3]};
 }
 
-// Writes a fragment whose rows are tokens and whose columns are all the channels. Going straight
-// from registers leaves shared memory free for the next tile's loads.
+// Writes the first `cols` columns, a multiple of 8, of a fragment whose rows are tokens. Going
+// straight from registers leaves shared memory free for the next tile's loads.
 template <class T, int kCols>
-JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T> to, int first_token) {
+JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T> to, int first_token,
+                            int cols = kCols) {
   if constexpr (sizeof(T) == 4) {
-    JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
+    JF_UNROLL for (int i = 0; i < tile.kSize; i += 2) {
       const int token = first_token + tile.row(i);
-      if (to.has(token)) put(to.at(token, tile.col(i)), tile[i]);
+      if (to.has(token) && i / 4 * 8 < cols)
+        put(to.at(token, tile.col(i)), float2{tile[i], tile[i + 1]});
     }
   } else {
     JF_UNROLL for (int half = 0; half < 2; ++half) {
@@ -96,7 +138,7 @@ JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T> to, int first_t
           matrices[m] = T::pack(tile[i], tile[i + 1]);
         }
         const uint4 bytes = gather_rows(matrices);
-        if (to.has(token) && first + own < kCols) *reinterpret_cast<uint4*>(start + first) = bytes;
+        if (to.has(token) && first + own < cols) *reinterpret_cast<uint4*>(start + first) = bytes;
       }
     }
   }

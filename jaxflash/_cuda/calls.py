@@ -1,92 +1,113 @@
-"""Custom calls to the GPU kernels, with their scratch as extra results."""
+"""The GPU back end: pads what the copy engine needs padded, and makes the custom calls."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash import _native, _plan  # type: ignore[attr-defined]
-from jaxflash._cuda import device, launches
+from jaxflash._cuda import backward as backward_launches
+from jaxflash._cuda import bias_gradient, device
+from jaxflash._cuda import forward as forward_launches
 from jaxflash._cuda.launch_list import LaunchList
+from jaxflash._cuda.params import Call
 from jaxflash._jit import source
+from jaxflash._operands import Gradients, Operands, Outcome, Wanted
+from jaxflash._plan import Bias, Features, ceil_div
 from jaxflash._variant import Sizes, Variant
 
-_WORK_COUNTER = jax.ShapeDtypeStruct((1,), jnp.uint32)
 _MAX_TILES = 2**31 - 1
+_LONGEST_TILE = 256
 
 for _name, _stages in _native.cuda_handlers.items():
     jax.ffi.register_ffi_target(_name, _stages, platform="CUDA")
 
 
-def _aligned(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _pad(x: jax.Array, extra: int = 0) -> jax.Array:
     """The copy engine needs rows of a multiple of 16 bytes."""
-    return (*shape[:-1], shape[-1] + -shape[-1] % 8)
+    count = extra + -x.shape[-1] % 8
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, count)]) if count else x
 
 
-def _pad(x: jax.Array) -> jax.Array:
-    if x.shape == _aligned(x.shape):
-        return x
-    return jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[-1] % 8)])
+def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
+    if kind is Bias.NONE:
+        return None
+    if kind is Bias.MATRIX:
+        return _pad(bias)
+    if kind is Bias.KEYS:
+        bias = jnp.broadcast_to(bias, (*bias.shape[:3], key_length))
+    return _pad(bias.reshape(*bias.shape[:2], 1, -1).astype(jnp.float32), _LONGEST_TILE)
 
 
-def _describe(
-    variant: Variant, query: jax.Array, key: jax.Array, value: jax.Array
-) -> launches.Call:
+def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
+    query, key, _, sides = operands
     if str(query.dtype) not in source.DTYPES:
         raise TypeError(
             f"`query` has dtype {query.dtype}, but on a GPU it must be bfloat16 or float16. Cast "
             "`query`, `key` and `value`, for example with `query.astype(jnp.bfloat16)`."
         )
-    sizes = Sizes.of(variant, query, key, value)
-    tiles = (
-        sizes.batch * sizes.heads * _plan.ceil_div(max(sizes.query_length, sizes.key_length), 64)
-    )
+    longest = max(sizes.query_length, sizes.key_length)
+    tiles = sizes.batch * sizes.heads * (ceil_div(longest, 32) + variant.sequences - 1)
+    if sides.patterns or sides.bias is not None:  # tables and bias tiles span both axes
+        tiles *= ceil_div(min(sizes.query_length, sizes.key_length), 2048)
     if tiles > _MAX_TILES:
         raise ValueError(
-            f"`query` of shape {query.shape} and `key` of shape {key.shape} make {tiles} tiles of "
-            f"64 tokens, but one call takes at most {_MAX_TILES}. Split the batch."
+            f"`query` of shape {query.shape} and `key` of shape {key.shape} make {tiles} pieces "
+            f"of work, but one call takes at most {_MAX_TILES}. Split the batch."
         )
-    return launches.Call(variant, sizes, str(query.dtype))
 
 
-def _run(
-    launch_list: LaunchList, operands: Sequence[jax.Array], results: Sequence[Any]
-) -> Sequence[jax.Array]:
-    attributes = launch_list.attributes(device.architecture())
-    return jax.ffi.ffi_call("jaxflash_cuda_launch", results)(*operands, **attributes)
+def _begin(operands: Operands, variant: Variant, outcome: Outcome | None = None) -> Call:
+    *arrays, sides = operands
+    arrays = [_pad(x) for x in arrays]
+    sizes, features = Sizes.of(variant, *arrays), Features.of(variant, sides)
+    _check(operands, variant, sizes)
+    sides = sides._replace(bias=_padded_bias(sides.bias, features.bias, sizes.key_length))
+    if outcome:
+        outcome = outcome._replace(out=_pad(outcome.out), d_out=_pad(outcome.d_out))
+    launches = LaunchList((Operands._make([*arrays, sides]), outcome))
+    return Call(launches, launches.buffers[0], variant, sizes, features)
 
 
-def forward(
-    operands: list[jax.Array], results: list[jax.ShapeDtypeStruct], variant: Variant
-) -> list[jax.Array]:
-    inputs = [_pad(x) for x in operands[:3]]
-    call = _describe(variant, *inputs)
-    launch_list = launches.forward(call, _plan.plan_forward(call.sizes, variant))
-    wanted, stats_type = results
-    types = [jax.ShapeDtypeStruct(_aligned(wanted.shape), wanted.dtype), stats_type, _WORK_COUNTER]
-    out, stats, _ = _run(launch_list, [*inputs, *operands[3:]], types)
-    return [out[..., : wanted.shape[-1]], stats]
+def _run(launches: LaunchList, buffers: Any) -> Any:
+    """Gives the arrays for a pytree of results."""
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launches.results]
+    attributes = launches.attributes(device.architecture())
+    results = jax.ffi.ffi_call("jaxflash_cuda_launch", types)(*launches.arguments, **attributes)
+    return jax.tree.map(dict(zip(launches.results, results, strict=True)).get, buffers)
 
 
-def backward(
-    operands: list[jax.Array], results: list[jax.ShapeDtypeStruct], variant: Variant, raw_dq: bool
-) -> list[jax.Array]:
-    query, key, value, scale, query_offset, out, stats, d_out, *d_lse = operands
-    inputs = [_pad(query), _pad(key), _pad(value)]
-    call = _describe(variant, *inputs)
-    sizes, plan = call.sizes, _plan.plan_backward(call.sizes, variant)
-    launch_list = launches.backward(call, plan, has_d_lse=bool(d_lse), raw_dq=raw_dq)
+def forward(operands: Operands, variant: Variant) -> tuple[jax.Array, jax.Array]:
+    call = _begin(operands, variant)
+    plan = _plan.plan_forward(call.sizes, variant, call.features)
+    out, stats = _run(call.launches, forward_launches.add_launches(call, plan))
+    return out[..., : operands.value.shape[-1]], stats
 
-    key_dtype = jnp.float32 if plan.group_splits > 1 else key.dtype
-    dtypes = results[0].dtype, key_dtype, key_dtype
-    types = [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
-    tiles = sizes.batch, sizes.heads, _plan.ceil_div(sizes.query_length, plan.tile_q)
-    for words in launches.words_per_query_tile(sizes, plan).values():
-        types.append(jax.ShapeDtypeStruct((*tiles, words), jnp.uint32))
-    inputs += [scale, query_offset, _pad(out), stats, _pad(d_out), *d_lse]
-    gradients = _run(launch_list, inputs, [*types, _WORK_COUNTER])[:3]
-    return [
-        x[..., : wanted.shape[-1]].astype(wanted.dtype)
-        for x, wanted in zip(gradients, results, strict=True)
-    ]
+
+def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wanted) -> Gradients:
+    call = _begin(operands, variant, outcome)
+    plan = _plan.plan_backward(call.sizes, variant, call.features)
+    outcome = call.launches.buffers[1]
+    buffers, row_terms = backward_launches.add_launches(call, outcome, plan, wanted)
+    if wanted.bias:
+        assert row_terms
+        bias_plan = _plan.plan_bias_gradient(call.sizes, call.features, operands.sides.bias.shape)
+        sums = bias_gradient.add_launches(call, bias_plan, outcome.d_out, row_terms, plan.tile_q)
+        buffers = buffers._replace(bias=sums)
+    dq, dk, dv, d_bias, d_slopes = _run(call.launches, buffers)
+    return Gradients(
+        dq[..., : operands.query.shape[-1]],
+        dk[..., : operands.key.shape[-1]].astype(operands.key.dtype),
+        dv[..., : operands.value.shape[-1]].astype(operands.value.dtype),
+        _bias_gradient(d_bias, operands.sides.bias, call) if wanted.bias else None,
+        d_slopes.sum((2, 3)) if wanted.slopes else None,
+    )
+
+
+def _bias_gradient(sums: jax.Array, bias: jax.Array, call: Call) -> jax.Array:
+    if sums.shape[1] != bias.shape[1]:
+        sums = sums.reshape(*bias.shape[:2], -1, *sums.shape[2:]).sum(2)
+    if call.features.bias is not Bias.QUERIES:
+        sums = sums[..., : call.sizes.key_length]
+    shared = tuple(axis for axis in (2, 3) if bias.shape[axis] == 1)
+    return (sums.sum(shared, keepdims=True) if shared else sums).astype(bias.dtype)

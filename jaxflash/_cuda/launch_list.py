@@ -5,10 +5,12 @@ Sizes and addresses are expressions over the call's buffers, evaluated at each l
 
 import enum
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jaxflash._jit import build
@@ -55,13 +57,17 @@ def apply(op: Op, *operands: Value) -> Expression:
     return Expression((*(word for push in pushes for word in push), op))
 
 
-MULTIPROCESSORS = apply(Op.MULTIPROCESSORS)
+def persistent_grid(items: Value) -> Expression:
+    return apply(Op.MINIMUM, items, apply(Op.MULTIPROCESSORS))
 
 
-class Buffer(NamedTuple):
+@dataclass(frozen=True)
+class Buffer:
     """One of the call's arguments or, numbered after them, one of its results."""
 
     number: int
+    shape: tuple[int, ...]
+    dtype: Any
 
     @property
     def address(self) -> Expression:
@@ -78,6 +84,18 @@ class Int32:
     value: Value
 
 
+def float32(value: float) -> Int32:
+    return Int32(int(np.float32(value).view(np.int32)))
+
+
+@dataclass(frozen=True)
+class Unset:
+    """A field that this kernel never reads."""
+
+    size: int
+    alignment: int = 8
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """16-bit elements with the 128-byte swizzle. Axes are listed from the outermost."""
@@ -91,14 +109,16 @@ class TensorMap:
 # cuda.h's CU_TENSOR_MAP_DATA_TYPE_UINT16, SWIZZLE_128B and L2_PROMOTION_L2_128B.
 _TENSOR_MAP_FORMAT = (1, 3, 2)
 
-Params: TypeAlias = Mapping[str, "Value | Int32 | TensorMap | Params"]
+Params: TypeAlias = Mapping[str, "Value | Int32 | Unset | TensorMap | Params"]
 
 
 def _flatten(params: Params, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in params.items():
         if isinstance(value, Mapping):
+            # Every nested struct holds a pointer, so it starts and ends on 8 bytes.
+            yield "", Unset(0)
             yield from _flatten(value, f"{prefix}{name}.")
-            yield "", None  # every nested struct holds a pointer, so it ends on 8 bytes
+            yield "", Unset(0)
         else:
             yield prefix + name, value
 
@@ -116,19 +136,34 @@ def _set_param(value: Any, end: int) -> tuple[int, int, Expression]:
     return offset, size, apply(Op.SET_PARAM, value, size, offset)
 
 
-@dataclass
 class LaunchList:
-    statements: list[Expression] = field(default_factory=list)
-    kernels: list[tuple[Kernel, dict[str, int]]] = field(default_factory=list)
+    """One custom call. `buffers` has the structure of `arguments`, a pytree of arrays."""
 
-    def zero(self, buffer: Buffer, size_in_bytes: Value) -> None:
-        self.statements.append(apply(Op.FILL, buffer.address, 0, size_in_bytes))
+    def __init__(self, arguments: Any) -> None:
+        self.arguments, tree = jax.tree.flatten(arguments)
+        self.buffers = jax.tree.unflatten(
+            tree, [Buffer(number, x.shape, x.dtype) for number, x in enumerate(self.arguments)]
+        )
+        self.results: list[Buffer] = []
+        self.statements: list[Expression] = []
+        self.kernels: list[tuple[Kernel, dict[str, int]]] = []
+
+    def result(self, shape: tuple[int, ...], dtype: Any) -> Buffer:
+        self.results.append(Buffer(len(self.arguments) + len(self.results), shape, np.dtype(dtype)))
+        return self.results[-1]
+
+    def zero(self, buffer: Buffer, condition: Value = 1) -> None:
+        size = math.prod(
+            map(buffer.size, range(len(buffer.shape))),
+            start=apply(Op.MULTIPLY, condition, buffer.dtype.itemsize),
+        )
+        self.statements.append(apply(Op.FILL, buffer.address, 0, size))
 
     def launch(self, kernel: Kernel, blocks: Value, params: Params) -> None:
         offsets, end = {}, 0
         for name, value in _flatten(params):
-            if value is None:
-                end += -end % 8
+            if isinstance(value, Unset):
+                end += -end % value.alignment + value.size
                 continue
             offsets[name], size, statement = _set_param(value, end)
             self.statements.append(statement)

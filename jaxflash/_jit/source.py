@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jaxflash
 from jaxflash._jit import wgmma
@@ -11,6 +12,10 @@ from jaxflash._jit import wgmma
 # Each dtype's name in ptx.cuh, and in PTX.
 _ELEMENTS = {"bfloat16": ("Bfloat16", "bf16"), "float16": ("Float16", "f16")}
 DTYPES = tuple(_ELEMENTS)
+
+
+def type_name(dtype: Any) -> str:
+    return "float" if str(dtype) == "float32" else _ELEMENTS[str(dtype)][0]
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ def _member(name: str, value: bool | int | str) -> str:
 
 
 def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
-    config = {"Element": _ELEMENTS[kernel.dtype][0], "kThreads": kernel.threads, **kernel.config}
+    config = {"Element": type_name(kernel.dtype), "kThreads": kernel.threads, **kernel.config}
     lines = [
         f'#include "{kernel.header}"',
         "using namespace jaxflash;",

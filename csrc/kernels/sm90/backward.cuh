@@ -5,14 +5,15 @@
 //   dv += probs^T d_out           dk += d_scores^T q           dq += d_scores k
 //
 // dq is added to float32 sums in global memory. The scale is applied to dk and dq once, at the end.
-// In warpgroup 0, one warp claims work and streams q and d_out, one loads k and v, and two may keep
-// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh or
+// In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two may keep
+// the sums in order. Two warpgroups compute, dividing a step as backward_narrow.cuh or
 // backward_wide.cuh does.
 //
 //   barriers    filled by             freed by
-//   work        query warp            every other warp, after the item's last use
+//   work        key warp              every other warp, after the item's last use
 //   k, v        key warp              each group, after its last product with them
 //   q, terms    query warp            each group, after the step's dk
+//   bias        query warp            each consumer warp, after adding it
 //   d_out       query warp            each group, after the step's dv
 //   exchanged   every consumer warp   the next step's exchange, as there are two buffers
 #pragma once
@@ -23,42 +24,31 @@
 namespace jaxflash::sm90 {
 
 template <class Config, class Group>
-JF_INLINE void consume_backward(const BackwardParams& params, Group group) {
-  const Problem& problem = params.problem;
+JF_INLINE void consume_backward(Group group) {
+  const BackwardParams& params = group.params;
   auto& shared = group.shared;
   u32 count = 0;
+  const auto turns_taken = [&](u32 round) {
+    return count * (Config::kOrdersDq * Config::kDqTurns) + round * Config::kOrdersParts;
+  };
   for (u32 round = 0; !uniform(int(shared.work.wait(round).is_end)); ++round) {
-    const BackwardWork& work = shared.work[round];
-    const int first_key = uniform(work.first_key), last_tile = uniform(work.query_tiles.begin);
-    const int tiles = uniform(work.query_tiles.size());
-    const typename Config::Mask mask(problem.sequence(uniform(work.query_offset)));
-    const typename Config::Score score = {uniform(work.scale)};
+    const auto& work = shared.work[round];
     group.clear();
-    if (tiles > 0) {
+    if (uniform(work.steps) > 0) {
       shared.k_ring.wait(work.key_use);
       shared.v_ring.wait(work.key_use);
-      // Scratch is indexed in 32 bits here: the host limits the number of query tiles.
-      u32 head_start = uniform(
-          u32(QueryTileScratch<Config>::index_of(problem, work.batch, work.heads.begin, 0)));
 #pragma unroll 1
-      for (int heads_left = uniform(work.heads.size()); heads_left > 0; --heads_left) {
-#pragma unroll 1
-        for (int tile = last_tile + tiles - 1; tile >= last_tile; --tile) {
-          group.run({count++,
-                     heads_left == 1 && tile == last_tile,
-                     tile * Config::kTileQ,
-                     first_key,
-                     {params.scratch, head_start + tile},
-                     mask,
-                     score});
-        }
-        head_start += QueryTileScratch<Config>::tiles(problem);
-      }
+      for (bool is_last = false; !is_last; ++count)
+        is_last = group.run(work, count, turns_taken(round));
     }
     using Gradient = typename Config::KeyGradient;
-    group.write(params.dk.rows<Gradient>(work.batch, work.kv_head, problem.key_length),
-                params.dv.rows<Gradient>(work.batch, work.kv_head, problem.key_length), first_key,
-                work.scale);
+    const Sequence& sequence = work.example.sequence;
+    const int head = work.kv_head;
+    if (Config::kOrdersParts) shared.turns.begin(turns_taken(round));
+    group.write(params.dk.rows<Gradient>(work.batch, head, sequence.key_start, sequence.key_rows),
+                params.dv.rows<Gradient>(work.batch, head, sequence.key_start, sequence.key_rows),
+                work.first_key(), work.example.scale, params.problem.dropout_gain);
+    if (Config::kOrdersParts) shared.turns.end(turns_taken(round));
     shared.work.done(round).arrive_as_warp();
   }
 }
@@ -76,18 +66,18 @@ JF_INLINE void backward_over(const BackwardParams& params) {
     Registers<kBackwardGroups>::become_producer();
     if (!elect_one()) return;
     const BackwardProducer<Config, Shared> producer = {params, shared};
-    if (warp == -1) producer.claim_and_load_queries();
-    if (warp == -2) producer.load_keys_and_values();
-    if (Config::kReproducible && warp == -3) producer.take_dq_turns();
-    if (Config::kReproducible && warp == -4) shared.dq_turns.pass_on_each();
+    if (warp == -1) producer.load_queries();
+    if (warp == -2) producer.claim_and_load_keys();
+    if (Shared::kTakesTurns && warp == -3) producer.take_turns();
+    if (Shared::kTakesTurns && warp == -4) shared.turns.pass_on_each();
   } else {
     Registers<kBackwardGroups>::become_consumer();
     if constexpr (!Config::kWide) {
-      consume_backward<Config>(params, NarrowGroup<Config>{shared, warp});
+      consume_backward<Config>(NarrowGroup<Config>{params, shared, warp});
     } else if (warp < kGroupWarps) {
-      consume_backward<Config>(params, WideGroup<Config, 0>{shared, warp});
+      consume_backward<Config>(WideGroup<Config, 0>{params, shared, warp});
     } else {
-      consume_backward<Config>(params, WideGroup<Config, 1>{shared, warp});
+      consume_backward<Config>(WideGroup<Config, 1>{params, shared, warp});
     }
   }
 }

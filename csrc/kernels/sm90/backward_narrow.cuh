@@ -7,7 +7,7 @@
 // The groups divide dq by channels, or by queries if one panel holds every channel.
 #pragma once
 
-#include "sm90/backward_pipeline.cuh"
+#include "sm90/backward_step.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -23,6 +23,7 @@ struct NarrowGroup {
   static constexpr int kDqQueries = kDividesQueries ? kTileQ / 2 : kTileQ;
   static_assert(Config::kTileKv == 64 * kBackwardGroups && kHeadDim <= 2 * kPanelCols);
 
+  const BackwardParams& params;
   NarrowShared<Config>& shared;
   const int warp;
   const int group = warp / kGroupWarps;
@@ -31,32 +32,33 @@ struct NarrowGroup {
 
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
 
-  JF_INLINE void run(const BackwardStep<Config>& step) {
-    const u32 count = step.count;
+  // Returns whether this was the keys' last step.
+  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count, u32 first_turn) {
     const auto& q = shared.q[shared.q_ring.stage(count)];
-    const auto& terms = shared.terms[shared.q_ring.stage(count)];
     const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     auto& exchange = shared.exchange[count % 2];
     Fragment<kTileQ> scores, d_scores;
     PackedFragment<Element, kTileQ> probs, packed_d_scores;
 
     shared.q_ring.wait(count);
-    const bool large = terms.has_large_scores;
+    BackwardStep<Config, NarrowShared<Config>, true, kTileQ> step = {
+        params, shared, work, count, first_turn, warp, {0, 16 * warp}};
+    const TermsOfColumns<kTileQ> terms = {shared.terms[shared.q_ring.stage(count)]};
     start_product<kHeadDim, kOverwrite>(scores, shared.k[0].summed_along_columns(64 * group),
                                         q.summed_along_columns());
     shared.d_out_ring.wait(count);
     start_product<kValueDim, kOverwrite>(d_scores, shared.v[0].summed_along_columns(64 * group),
                                          d_out.summed_along_columns());
+    step.prepare();
 
     await_products<1>(scores);
-    apply_rewrite(scores, step.score);
-    apply_mask<true>(scores, step.mask, step.first_query, step.first_key + 16 * warp, -infinity());
-    terms.template to_probabilities<true>(scores, step.score.factor(), 0, large);
+    step.find_probabilities(scores, terms);
     pin(scores);
 
     await_products<0>(d_scores);
-    shared.v_ring.release(0, step.is_last);
-    terms.template to_score_gradients<true>(d_scores, scores, 0);
+    shared.v_ring.release(0, step.tile.is_last());
+    step.find_gradients(d_scores, scores, terms);
+    step.scorer.drop(scores);
     probs.pack(scores);
     packed_d_scores.pack(d_scores);
     exchange.store(packed_d_scores, 16 * warp, 0);
@@ -73,17 +75,19 @@ struct NarrowGroup {
     shared.d_out_ring.release(count);
     start_product<kTileQ, kAdd>(dk, packed_d_scores, q.summed_along_rows());
 
-    if (Config::kReproducible) shared.dq_turns.begin(count);
+    step.begin_turn();
     await_products<1>(dq);
-    shared.k_ring.release(0, step.is_last);
-    step.scratch.add(dq, kPanelCols * panel + warp % kGroupWarps * 16, first_query);
-    if (Config::kReproducible) shared.dq_turns.end(count);
+    shared.k_ring.release(0, step.tile.is_last());
+    step.add_dq(dq, kPanelCols * panel + warp % kGroupWarps * 16, first_query);
+    step.end_turn();
     await_products<0>(dk, packed_d_scores);
     shared.q_ring.release(count);
+    return step.tile.is_last();
   }
 
   template <class T>
-  JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale) {
+  JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale, float gain) {
+    if (Config::kHasDropout) dv.scale(gain);
     store_tokens(dv, dv_rows, first_key + 16 * warp);
     dk.scale(scale);
     store_tokens(dk, dk_rows, first_key + 16 * warp);

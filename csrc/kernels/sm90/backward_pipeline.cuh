@@ -1,56 +1,61 @@
-// What both shapes of the Hopper backward kernel share: work items, shared memory and the loads.
+// The Hopper backward kernel's work items, shared memory and loading warps.
 #pragma once
 
 #include "backward_scratch.cuh"
 #include "schedule.cuh"
-#include "sm90/dq_turns.cuh"
-#include "sm90/load.cuh"
+#include "score.cuh"
+#include "sm90/bias.cuh"
+#include "sm90/sum_turns.cuh"
+#include "tile_table.cuh"
 
 namespace jaxflash::sm90 {
 
 constexpr int kBackwardGroups = 2, kBackwardWarps = kBackwardGroups * kGroupWarps;
 
-// One tile of keys, against the query heads that share it.
+// One tile of keys, against the query heads that share it or one part of them.
+template <class Config>
 struct BackwardWork {
-  int batch, kv_head, first_key;
-  Span heads;
-  Span query_tiles;  // walked downwards, so that all key tiles of a head start at the same one
-  int query_offset;
-  float scale;
+  ExampleValues example;
+  int batch, kv_head, part, first_head, key_tile, key_slot;
+  int first_query_slot;
+  TileWalk<Config::kHasPattern> query_tiles;
+  int steps;
   u32 key_use;  // key tiles loaded before this one: none is, for keys that no query sees
   bool is_end;
 
-  template <class Body>
-  JF_INLINE void for_each_query_tile(Body body) const {
-#pragma unroll 1
-    for (int head = heads.begin; head < heads.end; ++head) {
-#pragma unroll 1
-      for (int tile = query_tiles.end - 1; tile >= query_tiles.begin; --tile) {
-        body(QueryTile{batch, head, tile});
-      }
-    }
-  }
+  JF_INLINE int first_key() const { return key_tile * Config::kTileKv; }
+};
+
+// One tile of queries of one head.
+struct StepNote {
+  TileNote tile;
+  u32 scratch_index;
+  HeadValues head;
 };
 
 template <class Config, class Exchange>
 struct BackwardShared {
+  static constexpr int kStages = 2;
+  static constexpr bool kTakesTurns = Config::kOrdersDq || Config::kOrdersParts;
   using KeyTile = PanelTile<Config::kTileKv, Config::kHeadDim>;
   using ValueTile = PanelTile<Config::kTileKv, Config::kValueDim>;
 
   KeyTile k[1];
   ValueTile v[1];
-  PanelTile<Config::kTileQ, Config::kHeadDim> q[Config::kStages];
+  PanelTile<Config::kTileQ, Config::kHeadDim> q[kStages];
   PanelTile<Config::kTileQ, Config::kValueDim> d_out[Config::kOutStages];
   // What the two groups compute for each other. While one still reads a step's, the other may
   // write the next step's.
   Exchange exchange[2];
-  RowTerms<Config::kTileQ> terms[Config::kStages];
-  Ring<1> k_ring, v_ring;
-  Ring<Config::kStages> q_ring;
+  BiasStages<Config, 1> bias;
+  RowTerms<Config::kTileQ> terms[kStages];
+  StepNote notes[kStages];
+  Ring<1> k_ring, v_ring, bias_ring;
+  Ring<kStages> q_ring;
   Ring<Config::kOutStages> d_out_ring;
   Barrier exchanged[2];
-  DqTurns dq_turns;
-  WorkQueue<BackwardWork> work;
+  SumTurns turns;
+  WorkQueue<BackwardWork<Config>> work;
 
   JF_INLINE void init() {
     k_ring.init(kBackwardGroups);
@@ -59,8 +64,9 @@ struct BackwardShared {
     d_out_ring.init(kBackwardGroups);
     exchanged[0].init(kBackwardWarps);
     exchanged[1].init(kBackwardWarps);
-    dq_turns.init(kBackwardWarps);
-    work.ring.init(kBackwardWarps + 1 + Config::kReproducible);
+    if (bias.kIsPresent) bias_ring.init(kBackwardWarps);
+    if (kTakesTurns) turns.init(kBackwardWarps);
+    work.init(kBackwardWarps + 1 + kTakesTurns);
   }
 
   JF_INLINE void send_exchange(u32 step) {
@@ -72,94 +78,135 @@ struct BackwardShared {
 
 template <class Config, class Shared>
 struct BackwardProducer {
+  using Work = BackwardWork<Config>;
+  using Scratch = QueryTileScratch<Config>;
+  static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
+
   const BackwardParams& params;
   Shared& shared;
 
-  JF_INLINE BackwardWork describe(WorkItem item) const {
+  // Returns false for an unused slot.
+  JF_INLINE bool describe(Work& work, WorkItem item) const {
     const Problem& problem = params.problem;
-    const u32 parts = problem.kv_heads * params.group_splits, part = item.head % parts;
-    const u32 part_heads = problem.heads / parts;
-    BackwardWork work = {};
+    const u32 parts = problem.kv_heads * params.group_splits, part_heads = problem.heads / parts;
+    const Slots<kKeys, kTileKv> slots = {problem};
     work.batch = item.head / parts;
-    work.scale = problem.scale[work.batch];
-    work.query_offset = problem.query_offset[work.batch];
-    work.kv_head = part / params.group_splits;
-    work.heads = {int(part * part_heads), int((part + 1) * part_heads)};
-    work.first_key = item.rank * Config::kTileKv;
-    const typename Config::Mask mask(problem.sequence(work.query_offset));
-    const Span keys = {work.first_key, work.first_key + Config::kTileKv};
-    work.query_tiles = mask.queries_for(keys).tiles(Config::kTileQ);
-    return work;
+    work.part = item.head % parts;
+    work.kv_head = u32(work.part) / params.group_splits;
+    work.first_head = work.part * part_heads;
+    const SlotOwner owner = slots.owner(work.batch, item.rank);
+    if (!slots.is_used(owner)) return false;
+    work.key_tile = owner.tile;
+    work.key_slot = item.rank;
+    work.example.load(problem, owner.example);
+    work.first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(work.batch, owner.example);
+    const Span keys = {work.first_key(), work.first_key() + kTileKv};
+    work.query_tiles.start(work.example.sequence.band.queries_for(keys).tiles(kTileQ),
+                           params.by_keys, owner.example, work.first_head, part_heads, item.rank);
+    work.steps = work.query_tiles.count();
+    return true;
   }
 
-  JF_INLINE void load_step(u32 step, QueryTile place) const {
-    const Corner corner = {place.batch, place.head, place.tile * Config::kTileQ};
-    const auto scratch = place.in<Config>(params.scratch, params.problem);
-    const u32 stage = shared.q_ring.stage(step);
-    Barrier& full = shared.q_ring.acquire(step);
-    full.arrive_expecting(sizeof shared.q[0] + sizeof shared.terms[0]);
-    start_load(shared.q[stage], params.q, corner, full);
-    start_load(shared.terms[stage], scratch.terms(), full);
-    load_stage(shared.d_out, shared.d_out_ring, step, params.d_out, corner);
-  }
-
-  JF_INLINE void claim_and_load_queries() const {
-    prefetch_map(params.q);
-    prefetch_map(params.d_out);
-    const Problem& problem = params.problem;
-    const WorkOrder order = {u32(problem.batch * problem.kv_heads * params.group_splits),
-                             u32(ceil_div(problem.key_length, Config::kTileKv)),
-                             Config::kReproducible};
-    u32 round = 0, step = 0, key_use = 0;
-    for (u32 index; (index = claim(params.scratch.work_counter)) < order.size(); ++round) {
-      BackwardWork work = describe(order[index]);
-      work.key_use = key_use;
-      key_use += !work.query_tiles.empty();
-      shared.work.push(round, work);
-      shared.work[round].for_each_query_tile([&](QueryTile place) { load_step(step++, place); });
+  JF_INLINE void load_keys_and_values(const Work& work) const {
+    const Corner corner =
+        Corner::of_keys<kTileKv>(work.batch, work.kv_head, work.example.sequence, work.first_key());
+    if (work.key_use > 0) {
+      prefetch<typename Shared::ValueTile>(params.v, corner);
+      prefetch<typename Shared::KeyTile>(params.k, corner);
     }
-    shared.work.push(round, {.is_end = true});
+    load_stage(shared.v, shared.v_ring, work.key_use, params.v, corner);
+    load_stage(shared.k, shared.k_ring, work.key_use, params.k, corner);
   }
 
-  JF_INLINE void load_keys_and_values() const {
+  JF_INLINE void claim_and_load_keys() const {
     prefetch_map(params.k);
     prefetch_map(params.v);
-    shared.work.for_each([&](const BackwardWork& work, u32) {
-      if (work.query_tiles.empty()) return;
-      const Corner corner = {work.batch, work.kv_head, work.first_key};
-      if (work.key_use > 0) {
-        prefetch<typename Shared::ValueTile>(params.v, corner);
-        prefetch<typename Shared::KeyTile>(params.k, corner);
-      }
-      load_stage(shared.v, shared.v_ring, work.key_use, params.v, corner);
-      load_stage(shared.k, shared.k_ring, work.key_use, params.k, corner);
-    });
+    const Problem& problem = params.problem;
+    const WorkOrder order = {u32(problem.batch * problem.kv_heads * params.group_splits),
+                             Slots<kKeys, kTileKv>{problem}.count(), u32(params.section)};
+    u32 round = 0, key_use = 0;
+    for (u32 index; (index = claim(params.scratch.work_counter)) < order.size();) {
+      Work& work = shared.work.reserve(round);
+      if (!describe(work, order[index])) continue;
+      work.key_use = key_use;
+      shared.work.publish(round);
+      if (work.steps > 0) load_keys_and_values(work), ++key_use;
+      shared.work.await_request(round++);
+    }
+    shared.work.close(round);
   }
 
-  JF_INLINE void take_dq_turns() const {
+  JF_INLINE void load_step(const Work& work, u32 step, int head, TileNote tile) const {
+    const Problem& problem = params.problem;
+    const int first_query = tile.tile() * kTileQ;
+    const Corner corner =
+        Corner::of_queries<kTileQ>(work.batch, head, work.example.sequence, first_query);
+    StepNote note = {
+        tile, Scratch::index_of(problem, work.batch, head, work.first_query_slot + tile.tile())};
+    note.head.load<Config>(problem, work.example.example, head);
+    const u32 stage = shared.q_ring.stage(step);
+    Barrier& full = shared.q_ring.acquire(step);
+    shared.notes[stage] = note;
+    full.arrive_expecting(sizeof shared.q[0] + sizeof shared.terms[0]);
+    start_load(shared.q[stage], params.q, corner, full);
+    start_load(shared.terms[stage], Scratch{params.scratch, note.scratch_index}.terms(), full);
+    load_stage(shared.d_out, shared.d_out_ring, step, params.d_out, corner);
+    shared.bias.load(shared.bias_ring, step, {params.bias, problem, work.example.example, head},
+                     {first_query, work.first_key()});
+  }
+
+  JF_INLINE void load_queries() const {
+    prefetch_map(params.q);
+    prefetch_map(params.d_out);
     u32 step = 0;
-    shared.work.for_each([&](const BackwardWork& work, u32) {
-      work.for_each_query_tile([&](QueryTile place) {
-        const typename Config::Mask mask(params.problem.sequence(work.query_offset));
-        const int first_query = place.tile * Config::kTileQ;
-        const Span keys = mask.keys_for({first_query, first_query + Config::kTileQ});
-        const u32 turn = u32(work.first_key) / Config::kTileKv - u32(keys.begin) / Config::kTileKv;
-        shared.dq_turns.take(step++, place.in<Config>(params.scratch, params.problem).turn(), turn);
+    shared.work.for_each([&](const Work& work) {
+      int left = work.steps;
+      if (left == 0) return shared.work.request_in_time(0, 0);
+      work.query_tiles.for_each([&](int tile, int member, bool pattern_is_full) {
+        shared.work.request_in_time(left, work.steps);
+        // Rows that the sequence does not own have an infinite offset, so they need no mask.
+        const Sequence& sequence = work.example.sequence;
+        const Span queries = {tile * kTileQ, lesser((tile + 1) * kTileQ, sequence.query_rows)};
+        const bool band_is_full =
+            sequence.band.is_full(queries, {work.first_key(), work.first_key() + kTileKv});
+        load_step(work, step++, work.first_head + member,
+                  TileNote::of(tile, --left == 0, band_is_full, pattern_is_full));
       });
     });
-    shared.dq_turns.take(step, nullptr, 0);
   }
-};
 
-// Where a consumer is: the products of one tile of keys and one tile of queries.
-template <class Config>
-struct BackwardStep {
-  u32 count;     // steps before this one
-  bool is_last;  // for these keys
-  int first_query, first_key;
-  QueryTileScratch<Config> scratch;
-  typename Config::Mask mask;
-  typename Config::Score score;
+  // How many key tiles add to these queries' dq before this one.
+  JF_INLINE u32 turn_of(const Work& work, const StepNote& note) const {
+    const int tile = note.tile.tile();
+    const Span keys = work.example.sequence.band.keys_for({tile * kTileQ, (tile + 1) * kTileQ});
+    const int first_tile = u32(keys.begin) / kTileKv;
+    if (!Config::kHasPattern) return work.key_tile - first_tile;
+    const auto table = params.by_queries.matrix<TileBits>(work.example.example, note.head.head);
+    return count_before(table.row(work.first_query_slot + tile), first_tile, work.key_tile);
+  }
+
+  JF_INLINE void take_turns() const {
+    u32 step = 0, taken = 0;
+    shared.work.for_each([&](const Work& work) {
+      for (const u32 end = step + work.steps; Config::kOrdersDq && step != end; ++step) {
+        // The note stays until we are done with it, as its step cannot end before it has a turn.
+        shared.q_ring.wait(step);
+        const StepNote& note = shared.notes[shared.q_ring.stage(step)];
+        u32* const counters = Scratch{params.scratch, note.scratch_index}.turns();
+        const u32 turn = turn_of(work, note);
+        for (int part = 0; part < Config::kDqTurns; ++part)
+          shared.turns.take(taken++, counters + part, turn);
+      }
+      if (Config::kOrdersParts) {
+        const u32 slots = Slots<kKeys, kTileKv>{params.problem}.count();
+        const u32 index =
+            (work.batch * params.problem.kv_heads + work.kv_head) * slots + work.key_slot;
+        shared.turns.take(taken++, params.part_turns + index,
+                          work.part - work.kv_head * params.group_splits);
+      }
+    });
+    shared.turns.take(taken, nullptr, 0);
+  }
 };
 
 }  // namespace jaxflash::sm90

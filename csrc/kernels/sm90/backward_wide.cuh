@@ -6,7 +6,7 @@
 //   dv^T += d_out^T probs     dk^T += q^T d_scores     dq^T = k^T d_scores^T
 #pragma once
 
-#include "sm90/backward_pipeline.cuh"
+#include "sm90/backward_step.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -60,6 +60,9 @@ struct WideGroup {
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
   static_assert(kTileQ == 64 && kHeadDim <= 4 * kPanelCols);
 
+  using Step = BackwardStep<Config, WideShared<Config>, false, kOwnKeys>;
+
+  const BackwardParams& params;
   WideShared<Config>& shared;
   const int warp;
   const int warp_row = warp % kGroupWarps * 16;
@@ -69,35 +72,33 @@ struct WideGroup {
 
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
 
-  JF_INLINE void share_scores(const BackwardStep<Config>& step) {
+  JF_INLINE void share_scores(Step& step) {
     const u32 count = step.count;
     const auto& q = shared.q[shared.q_ring.stage(count)];
-    const auto& terms = shared.terms[shared.q_ring.stage(count)];
+    const TermsOfRows terms(shared.terms[shared.q_ring.stage(count)], warp_row);
     const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     auto& exchange = shared.exchange[count % 2];
     constexpr int kFirstKey = kGroup * kOwnKeys;
     Fragment<kOwnKeys> scores, d_scores;
     PackedFragment<Element, kOwnKeys> packed;
 
-    shared.q_ring.wait(count);
-    const bool large = terms.has_large_scores;
     start_product<kHeadDim, kOverwrite>(scores, q.summed_along_columns(),
                                         shared.k[0].summed_along_columns(kFirstKey));
     shared.d_out_ring.wait(count);
     start_product<kValueDim, kOverwrite>(d_scores, d_out.summed_along_columns(),
                                          shared.v[0].summed_along_columns(kFirstKey));
+    step.prepare();
 
     await_products<1>(scores);
-    apply_rewrite(scores, step.score);
-    terms.template to_probabilities<false>(scores, step.score.factor(), warp_row, large);
-    apply_mask<false>(scores, step.mask, step.first_query + warp_row, step.first_key + kFirstKey,
-                      0.f);
-    packed.pack(scores);
+    step.find_probabilities(scores, terms);
+    Fragment<kOwnKeys> kept = scores;
+    step.scorer.drop(kept);
+    packed.pack(kept);
     exchange.probs.store(packed, warp_row, kFirstKey);
 
     await_products<0>(d_scores);
-    shared.v_ring.release(0, step.is_last);
-    terms.template to_score_gradients<false>(d_scores, scores, warp_row);
+    shared.v_ring.release(0, step.tile.is_last());
+    step.find_gradients(d_scores, scores, terms);
     packed.pack(d_scores);
     exchange.d_scores.store(packed, warp_row, kFirstKey);
     shared.send_exchange(count);
@@ -106,40 +107,44 @@ struct WideGroup {
   // Computes one panel of dq, and adds it to global memory while gradient += tile^T weights runs.
   template <int kPanel, class Gradient, class Tile, class Weights>
   JF_INLINE void add_dq_under(Gradient& gradient, const Tile& tile, const Weights& weights,
-                              const BackwardStep<Config>& step) {
+                              const Step& step) {
     if constexpr (kPanel * kPanelCols < kHeadDim) {
       Fragment<kTileQ> dq;
       const auto& d_scores = shared.exchange[step.count % 2].d_scores;
       start_product<kTileKv, kOverwrite>(dq, shared.k[0].summed_along_rows(kPanel),
                                          d_scores.summed_along_columns());
       gradient.template start_adding<kTileQ>(tile, weights);
+      step.begin_turn(kPanel / 2);
       await_products<Gradient::kCount>(dq);
-      step.scratch.add(dq, kPanel * kPanelCols + warp_row, 0);
+      step.add_dq(dq, kPanel * kPanelCols + warp_row, 0);
     } else {
       gradient.template start_adding<kTileQ>(tile, weights);
+      step.begin_turn(kPanel / 2);
     }
+    step.end_turn(kPanel / 2);
     await_products<0>(gradient);
   }
 
-  JF_INLINE void run(const BackwardStep<Config>& step) {
+  // Returns whether this was the keys' last step.
+  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count, u32 first_turn) {
+    shared.q_ring.wait(count);
+    Step step = {params, shared, work, count, first_turn, warp, {warp_row, kGroup * kOwnKeys}};
     share_scores(step);
-    const u32 count = step.count;
     const auto& exchange = shared.exchange[count % 2];
     const auto& q = shared.q[shared.q_ring.stage(count)];
     const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     shared.await_exchange(count);
-    if (Config::kReproducible) shared.dq_turns.begin(count);
     add_dq_under<kGroup>(dv, d_out, exchange.probs, step);
     shared.d_out_ring.release(count);
     add_dq_under<kGroup + 2>(dk, q, exchange.d_scores, step);
-    if (Config::kReproducible) shared.dq_turns.end(count);
-    shared.k_ring.release(0, step.is_last);
+    shared.k_ring.release(0, step.tile.is_last());
     shared.q_ring.release(count);
+    return step.tile.is_last();
   }
 
   template <class T>
-  JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale) {
-    dv.write(dv_rows, first_key, warp_row, 1.f);
+  JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale, float gain) {
+    dv.write(dv_rows, first_key, warp_row, Config::kHasDropout ? gain : 1.f);
     dk.write(dk_rows, first_key, warp_row, scale);
   }
 };

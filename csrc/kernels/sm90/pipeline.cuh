@@ -10,11 +10,11 @@ constexpr int kGroupThreads = 128, kGroupWarps = 4;
 
 // Warpgroup 0 only loads, and gives its registers to the others. The totals must fit what the
 // launch allocated, or the consumers wait for ever.
-template <int kConsumerGroups>
+template <int kConsumerGroups, int kLeastForProducer = 24>
 struct Registers {
   static constexpr int kAtLaunch = 512 / (kConsumerGroups + 1) / 8 * 8;
   static constexpr int kConsumer =
-      (kAtLaunch * (kConsumerGroups + 1) - 24) / kConsumerGroups / 8 * 8;
+      (kAtLaunch * (kConsumerGroups + 1) - kLeastForProducer) / kConsumerGroups / 8 * 8;
   static constexpr int kProducer = kAtLaunch * (kConsumerGroups + 1) - kConsumer * kConsumerGroups;
 
   static JF_INLINE void become_producer() {
@@ -105,14 +105,32 @@ struct Ring {
 template <class Work>
 struct WorkQueue {
   static constexpr int kSlots = 4;
+  // Steps before an item's loads end at which the next is claimed. Sooner would balance worse, and
+  // later would leave no time to look it up.
+  static constexpr int kLeadSteps = 4;
   Ring<kSlots> ring;
+  Barrier requested;
   Work slots[kSlots];
 
-  JF_INLINE void push(u32 round, const Work& work) {
-    Barrier& full = ring.acquire(round);
-    slots[ring.stage(round)] = work;
-    full.arrive();
+  JF_INLINE void init(int readers) { ring.init(readers), requested.init(1); }
+
+  // Work is filled in place, since the claiming warp has too few registers to hold it.
+  JF_INLINE Work& reserve(u32 round) {
+    ring.acquire(round);
+    return slots[ring.stage(round)];
   }
+  JF_INLINE void publish(u32 round, bool is_end = false) {
+    slots[ring.stage(round)].is_end = is_end;
+    ring.full[ring.stage(round)].arrive();
+  }
+  JF_INLINE void close(u32 round) { reserve(round), publish(round, true); }
+
+  // One loading warp calls this before each step, or once for an item that has none.
+  JF_INLINE void request_in_time(int steps_left, int steps) {
+    requested.arrive(steps_left == lesser(steps, kLeadSteps));
+  }
+  JF_INLINE void await_request(u32 round) { requested.wait(round % 2); }
+
   // Readers keep the slot until they have finished its work, which spares them the registers.
   JF_INLINE const Work& operator[](u32 round) const { return slots[ring.stage(round)]; }
   JF_INLINE const Work& wait(u32 round) {
@@ -125,7 +143,7 @@ struct WorkQueue {
   template <class Body>
   JF_INLINE void for_each(Body body) {
     for (u32 round = 0; !wait(round).is_end; ++round) {
-      body((*this)[round], round);
+      body((*this)[round]);
       done(round).arrive();
     }
   }

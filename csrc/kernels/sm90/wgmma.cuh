@@ -52,6 +52,13 @@ struct alignas(1024) PanelTile {
   JF_INLINE Operand<AlongRows> summed_along_rows(int first_panel = 0) const {
     return Operand<AlongRows>(shared_address(this) + first_panel * kPanelBytes);
   }
+
+  // Row 8 * band + row, at byte `run + byte` of it, where `run` is a multiple of 32 and `byte` is
+  // less. Given in these parts, the addresses of a whole fragment share a few registers.
+  JF_INLINE const char* at(int band, int row, int run, int byte) const {
+    const int swizzled = (row * (kPanelRowBytes + 16) ^ byte) ^ run % kPanelRowBytes;
+    return panels[run / kPanelRowBytes] + band * 8 * kPanelRowBytes + swizzled;
+  }
 };
 
 // Stores two or four 8 x 8 matrices. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.

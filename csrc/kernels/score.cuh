@@ -1,0 +1,163 @@
+// From a warp's query-key products to scores, and from the probabilities' gradients back:
+//
+//   score = cap * tanh(scale * product / cap) + bias - slope * |position - key|, then the mask
+//
+// Every kernel comes here, so that both passes get the same bits. What is off compiles away.
+#pragma once
+
+#include "mask.cuh"
+#include "softmax.cuh"
+
+namespace jaxflash {
+
+// The loading warps look these two up, and pass them on through shared memory.
+struct ExampleValues {
+  int example;
+  float scale;
+  Sequence sequence;
+
+  JF_INLINE void load(const Problem& problem, int number) {
+    scale = problem.scale.scalar<float>(number, 0);
+    sequence = problem.sequence(number);
+    example = number;
+  }
+};
+
+struct HeadValues {
+  int head;
+  float slope;
+  u32 seed;
+
+  template <class Config>
+  JF_INLINE void load(const Problem& problem, int example, int number) {
+    head = number;
+    if (Config::kHasSlopes) slope = problem.slopes.scalar<float>(example, number);
+    if (Config::kHasDropout) seed = problem.seeds.scalar<u32>(example, number);
+  }
+};
+
+// One word that tells the consumers which tile comes next, and what it needs.
+struct TileNote {
+  static constexpr u32 kIsLast = 1, kBandCuts = 2, kPatternCuts = 4;
+  u32 bits;
+
+  static JF_INLINE TileNote of(int tile, bool is_last, bool band_is_full, bool pattern_is_full) {
+    return {u32(tile) << 3 | is_last * kIsLast | !band_is_full * kBandCuts |
+            !pattern_is_full * kPatternCuts};
+  }
+  JF_INLINE int tile() const { return bits >> 3; }
+  JF_INLINE bool is_last() const { return bits & kIsLast; }
+  JF_INLINE bool is_partial() const { return bits & (kBandCuts | kPatternCuts); }
+  JF_INLINE bool pattern_cuts() const { return bits & kPatternCuts; }
+};
+
+// With kTransposed, the tile's rows are keys and its columns are queries.
+template <class Config, bool kTransposed, int kCols>
+class Scorer {
+  using Tile = Fragment<kCols>;
+  static constexpr bool kHasCap = Config::kHasCap, kHasSlopes = Config::kHasSlopes;
+  static constexpr bool kAdds = Config::Bias::kIsPresent || kHasSlopes;
+
+ public:
+  // Best built before the products start, as they make shared memory slow.
+  JF_INLINE Scorer(const Problem& problem, float scale, TileNote note)
+      : problem_(problem), scale_(scale), note_(note) {}
+
+  // Does what needs no scores. It belongs between starting the products and waiting for them.
+  JF_INLINE void prepare(const ExampleValues& example, const HeadValues& head, TilePlace first) {
+    const int position = first.query + example.sequence.query_offset;
+    slope_ = head.slope;
+    diagonal_ = position - first.key;
+    if constexpr (Config::kHasDropout) {
+      kept_ = dropout_bits<kTransposed, kCols>({head.seed, problem_.dropout_threshold},
+                                               {position, first.key});
+    }
+    visible_ = {};
+    if (!note_.is_partial()) return;
+    visible_ = band_bits<kTransposed>(example.sequence.band, first);
+    if (Config::kHasPattern && note_.pattern_cuts()) {
+      const auto pattern = Config::Pattern::at(problem_.patterns, example.example, head.head);
+      visible_ &= pattern_bits<kTransposed, kCols>(pattern, first);
+    }
+  }
+
+  // What remains to multiply the result of to_scores() by.
+  JF_INLINE float factor() const {
+    return kAdds ? 1.f : kHasCap ? problem_.soft_cap : is_foldable() ? scale_ : 1.f;
+  }
+
+  // `bias[i]` is element i's bias.
+  template <class Bias>
+  JF_INLINE void to_scores(Tile& tile, const Bias& bias) {
+    if constexpr (kHasCap) squash(tile);
+    if constexpr (kAdds) {
+      const float multiplier = kHasCap ? problem_.soft_cap : scale_;
+      JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
+        const float addend = kHasSlopes ? fmaf(-slope_, distance(i), bias[i]) : bias[i];
+        tile[i] = fmaf(tile[i], multiplier, addend);
+      }
+    } else if (!kHasCap && !is_foldable()) {
+      tile.scale(scale_);
+    }
+    if (note_.is_partial()) visible_.replace_others(tile, -infinity());
+  }
+
+  // Leaves out the gain, which kernels apply to what they sum.
+  JF_INLINE void drop(Tile& tile) const {
+    if constexpr (Config::kHasDropout) kept_.replace_others(tile, 0.f);
+  }
+
+  template <class Terms>
+  JF_INLINE void to_score_gradients(Tile& d_probs, const Tile& probs, const Terms& terms) const {
+    drop(d_probs);
+    const float gain = Config::kHasDropout ? problem_.dropout_gain : 1.f;
+    JF_UNROLL for (int i = 0; i < probs.kSize; ++i) {
+      d_probs[i] = probs[i] * (d_probs[i] * gain - terms.delta(i));
+    }
+  }
+
+  JF_INLINE float slope_gradient(const Tile& d_scores) const {
+    float total = 0.f;
+    JF_UNROLL for (int i = 0; i < d_scores.kSize; ++i)
+      total -= d_scores[i] * distance(i);
+    return sum_over_warp(total);
+  }
+
+  // Leaves out the scale, likewise.
+  JF_INLINE void to_product_gradients(Tile& d_scores) const {
+    if constexpr (kHasCap) {
+      JF_UNROLL for (int i = 0; i < d_scores.kSize; ++i)
+        d_scores[i] *= tanh_slopes_[i];
+    }
+  }
+
+ private:
+  // Such a scale is positive, and neither vanishes nor overflows when the base changes to 2.
+  JF_INLINE bool is_foldable() const { return scale_ > 1e-30f && scale_ < 1e30f; }
+
+  JF_INLINE float distance(int i) const {
+    constexpr int kSign = kTransposed ? -1 : 1;
+    const float of_first = diagonal_ + kSign * (Tile::row(0) - Tile::col(0));
+    return fabsf(of_first + float(kSign * (Tile::half(i) * 8 - i / 4 * 8 - i % 2)));
+  }
+
+  JF_INLINE void squash(Tile& tile) {
+    const float inner = __fdividef(scale_, problem_.soft_cap);
+    Tile slopes;
+    JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
+      tile[i] = fast_tanh(tile[i] * inner);
+      slopes[i] = fmaf(-tile[i], tile[i], 1.f);
+    }
+    tanh_slopes_.pack(slopes);
+  }
+
+  const Problem& problem_;
+  float scale_, slope_;
+  TileNote note_;
+  int diagonal_;  // position - key at the tile's corner
+  FragmentBits visible_, kept_;
+  PackedFragment<Float16, kCols>
+      tanh_slopes_;  // 16 bits, as the backward has no registers to spare
+};
+
+}  // namespace jaxflash

@@ -1,0 +1,87 @@
+// Which tiles a kernel visits. The band gives a range of them. With a pattern, a table that
+// classify.cuh fills picks among those.
+//
+// A table is shaped (entries, heads, slots, words). One by queries has a line for each query slot
+// and a bit for each key tile of that sequence. One by keys is the other way round.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace jaxflash {
+
+struct alignas(8) TileBits {
+  u32 any;  // the tile has a score that both the band and the pattern may let count
+  u32 all;  // the pattern hides nothing that the band lets count
+};
+
+// The tiles that meet one tile of the other axis, for a run of heads.
+template <bool kHasTable>
+struct TileWalk {
+  Span tiles;
+  int heads;
+  const TileBits* line;  // of the first head
+  i64 head_stride;
+
+  JF_INLINE void start(Span band_tiles, const Side& table, int example, int first_head,
+                       int head_count, int slot) {
+    tiles = band_tiles;
+    heads = head_count;
+    if (!kHasTable) return;
+    line = table.matrix<TileBits>(example, first_head).row(slot);
+    head_stride = table.heads > 1 ? i64(table.rows) * table.cols : 0;
+  }
+
+  JF_INLINE int count() const {
+    if (!kHasTable) return tiles.size() * heads;
+    const Span words = tiles.tiles(32);
+    int total = 0;
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) {
+#pragma unroll 1
+      for (int word = words.begin; word < words.end; ++word) total += __popc(at(head, word).any);
+    }
+    return total;
+  }
+
+  // Calls body(tile, head within the run, whether the pattern hides nothing), from the last tile
+  // down. Heads vary fastest, so that blocks that share queries move through them at one pace.
+  template <class Body>
+  JF_INLINE void for_each(Body body) const {
+#pragma unroll 1
+    for (int tile = next_below(tiles.end); tile >= tiles.begin; tile = next_below(tile)) {
+#pragma unroll 1
+      for (int head = 0; head < heads; ++head) {
+        const TileBits bits = kHasTable ? at(head, tile >> 5) : TileBits{~0u, ~0u};
+        if (bits.any >> (tile & 31) & 1) body(tile, head, bits.all >> (tile & 31) & 1);
+      }
+    }
+  }
+
+ private:
+  JF_INLINE TileBits at(int head, int word) const { return line[head * head_stride + word]; }
+
+  // The last tile before `end` that any head visits, or one before the range.
+  JF_INLINE int next_below(int end) const { return kHasTable ? search_below(end) : end - 1; }
+
+  JF_INLINE int search_below(int end) const {
+#pragma unroll 1
+    for (int last = end - 1; last >= tiles.begin; last = (last & ~31) - 1) {
+      u32 any = at(0, last >> 5).any;
+#pragma unroll 1
+      for (int head = head_stride ? heads - 1 : 0; head > 0; --head) any |= at(head, last >> 5).any;
+      any <<= 31 - (last & 31);
+      if (any) return last - __clz(any);
+    }
+    return -1;
+  }
+};
+
+// How many tiles before `tile` a line visits.
+JF_INLINE u32 count_before(const TileBits* line, int first_tile, int tile) {
+  u32 total = __popc(line[tile >> 5].any & ((1u << (tile & 31)) - 1));
+#pragma unroll 4
+  for (int word = first_tile >> 5; word < tile >> 5; ++word) total += __popc(line[word].any);
+  return total;
+}
+
+}  // namespace jaxflash

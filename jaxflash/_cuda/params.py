@@ -1,0 +1,162 @@
+"""One call's buffers as the kernels' parameters. Field names follow params.h.
+
+Batch and head counts come from the buffers at run time, as a sharded call has smaller ones.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxflash._cuda.launch_list import (
+    Buffer,
+    Expression,
+    Int32,
+    LaunchList,
+    Params,
+    TensorMap,
+    Unset,
+    Value,
+    float32,
+)
+from jaxflash._jit import source
+from jaxflash._operands import Operands
+from jaxflash._plan import Bias, Features, ceil_div
+from jaxflash._variant import PatternNode, Sizes, Variant
+
+UNSET_SIDE, _UNSET_MAP = Unset(24), Unset(128, 64)
+Config = dict[str, bool | int | str]
+
+
+def _token_map(
+    buffer: Buffer, extents: tuple[Any, ...], strides: tuple[Any, ...], rows: int
+) -> TensorMap:
+    """Extents and strides are in 16-bit elements. load.cuh's Corner explains the two row axes."""
+    *outer, length, channels = extents
+    batch, head, row = (stride * 2 for stride in strides)
+    return TensorMap(
+        address=buffer.address + row * -rows,
+        extents=(*outer, length + (rows + 1), rows, channels),
+        byte_strides=(batch, head, row, row, 2),
+        box=(1, 1, 1, rows, 64),
+    )
+
+
+def _pattern_type(nodes: tuple[PatternNode, ...]) -> str:
+    stack: list[str] = []
+    operand = 0
+    for kind, sizes in nodes:
+        if kind in ("Both", "Either"):
+            stack[-2:] = [f"{kind}<{stack[-2]}, {stack[-1]}>"]
+        else:
+            stack.append(f"Leaf<{', '.join(map(str, (kind, operand, *sizes)))}>")
+            operand += 1
+    return stack[0] if stack else "Everything"
+
+
+@dataclass(frozen=True)
+class Call:
+    launches: LaunchList
+    operands: Operands  # of buffers
+    variant: Variant
+    sizes: Sizes
+    features: Features
+
+    @property
+    def dtype(self) -> str:
+        return str(self.operands.query.dtype)
+
+    @property
+    def batch(self) -> Expression:
+        return self.operands.query.size(0)
+
+    def heads(self, buffer: Buffer) -> Expression:
+        return buffer.size(4 + self.variant.head_axis)
+
+    def rows(self, buffer: Buffer) -> Expression:
+        return buffer.size(4 + self.variant.length_axis)
+
+    def slots(self, length: int, tile: int) -> int:
+        """See slots.cuh."""
+        return ceil_div(length, tile) + self.variant.sequences - 1
+
+    def strides(self, buffer: Buffer) -> tuple[Expression, Expression, Expression]:
+        """Of batch, heads and length, in elements."""
+        inner = buffer.size(3)
+        outer = inner * buffer.size(2)
+        head, row = (outer, inner) if self.variant.heads_first else (inner, outer)
+        return outer * buffer.size(1), head, row
+
+    def tensor(self, buffer: Buffer) -> Params:
+        batch, head, row = self.strides(buffer)
+        return dict(data=buffer.address, batch_stride=batch, head_stride=head, row_stride=row)
+
+    def token_map(self, buffer: Buffer, tile_rows: int) -> TensorMap:
+        extents = buffer.size(0), self.heads(buffer), self.rows(buffer), buffer.size(3)
+        return _token_map(buffer, extents, self.strides(buffer), tile_rows)
+
+    def operand_maps(self, tile_q: int, tile_kv: int, d_out: Buffer | None = None) -> Params:
+        query, key, value, _ = self.operands
+        tiled = dict(q=(query, tile_q), k=(key, tile_kv), v=(value, tile_kv), d_out=(d_out, tile_q))
+        maps = {name: self.token_map(x, rows) for name, (x, rows) in tiled.items() if x}
+        return {**maps, "bias": self._bias_map(tile_q)}
+
+    def _bias_map(self, tile_q: int) -> TensorMap | Unset:
+        if self.features.bias is not Bias.MATRIX:
+            return _UNSET_MAP
+        bias = self.operands.sides.bias
+        row = bias.size(3) * (bias.dtype.itemsize // 2)
+        strides = row * bias.size(2) * bias.size(1), row * bias.size(2), row
+        return _token_map(bias, (*map(bias.size, range(3)), row), strides, tile_q)
+
+    def side(self, buffer: Buffer | None) -> Params | Unset:
+        if buffer is None:
+            return UNSET_SIDE
+        return dict(
+            data=buffer.address,
+            examples_per_entry=Int32(self.batch * self.variant.sequences // buffer.size(0)),
+            heads=Int32(buffer.size(1)),
+            rows=Int32(buffer.size(2)),
+            cols=Int32(buffer.size(3)),
+        )
+
+    def problem(self) -> Params:
+        query, key, _, sides = self.operands
+        no_sinks: dict[str, Value | Unset] = dict(data=0, rest=Unset(16))
+        return dict(
+            batch=Int32(self.batch),
+            heads=Int32(self.heads(query)),
+            kv_heads=Int32(self.heads(key)),
+            query_rows=Int32(self.rows(query)),
+            key_rows=Int32(self.rows(key)),
+            sequences_per_batch=Int32(self.variant.sequences),
+            has_lengths=Int32(int(self.variant.is_ragged)),
+            soft_cap=float32(self.variant.soft_cap or 0),
+            dropout_gain=float32(self.variant.dropout_gain),
+            dropout_threshold=Int32(self.variant.dropout_threshold),
+            scale=self.side(sides.scale),
+            sequences=self.side(sides.sequences),
+            bias=self.side(sides.bias),
+            slopes=self.side(sides.slopes),
+            sinks=no_sinks if sides.sinks is None else self.side(sides.sinks),
+            seeds=self.side(sides.seeds),
+            **{f"patterns[{i}]": self.side(x) for i, x in enumerate(sides.patterns)},
+        )
+
+    def dims(self) -> Config:
+        return dict(kHeadDim=self.sizes.head_dim, kValueDim=self.sizes.value_dim)
+
+    def pattern(self) -> Config:
+        return dict(Pattern=_pattern_type(self.variant.pattern))
+
+    def scoring(self) -> Config:
+        """What score.cuh asks of a Config."""
+        bias = self.features.bias.value
+        if self.features.bias is Bias.MATRIX:
+            bias += f"<{source.type_name(self.operands.sides.bias.dtype)}>"
+        return dict(
+            **self.pattern(),
+            Bias=f"sm90::{bias}",
+            kHasPattern=self.features.has_pattern,
+            kHasCap=self.features.has_cap,
+            kHasSlopes=self.features.has_slopes,
+            kHasDropout=self.features.has_dropout,
+        )
