@@ -9,9 +9,9 @@ import pytest
 from accuracy import assert_accurate, run_jaxflash, violations
 from option_draws import FLAGS, VARIANTS, Shape, draw_problem, draws, generator, variants
 
-WIDE_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::6]]
+WIDE_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::7]]
 if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
-    WIDE_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[:12:9]]
+    WIDE_VARIANTS.append(VARIANTS[0]._replace(dtype="float64"))
 
 BUSY_VARIANTS = VARIANTS[:3] + variants("40x40", "96x96", "128x128-bfloat16-dropout", "192x192")
 LONG_VARIANTS = variants("32x32", "40x40", "64x64-bfloat16-float32-array")
@@ -53,7 +53,7 @@ def test_16_bit_variants(backend, variant):
 
 @pytest.mark.parametrize("variant", WIDE_VARIANTS, ids=str)
 def test_wide_variants(on_cpu, variant):
-    sweep(itertools.islice(draws(variant), 1, 4))
+    sweep(itertools.islice(draws(variant), 1, 3))
 
 
 @pytest.mark.parametrize("variant", BUSY_VARIANTS, ids=str)

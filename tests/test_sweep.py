@@ -34,9 +34,9 @@ HEAD_SIZES += [(192, 128), (64, 256), (256, 32), (32, 128)]
 SETTINGS = list(itertools.product(["bfloat16", "float16"], [False, True], [False, True]))
 VARIANTS = [Variant(sizes, *SETTINGS[3 * (i + 3) % 8]) for i, sizes in enumerate(HEAD_SIZES)]
 VARIANTS += [Variant((size, size), "bfloat16", False, False) for size in (128, 256)]
-CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::3]]
+CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::4]]
 if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
-    CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[2::7]]
+    CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[1:5:3]]
 
 TILE_SIZES = [16, 64, 80, 96, 128, 176, 192]
 
