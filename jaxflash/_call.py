@@ -43,12 +43,14 @@ def call(
     variant = Variant(
         heads_first=heads_first,
         reproducible=static.reproducible,
+        returns_residual=static.return_residual,
         soft_cap=static.soft_cap,
         dropout_rate=static.dropout_rate,
         pattern=mask.nodes,
         sequences=examples + 2 if is_packed else 1,
         is_banded=bool(mask.windows),
         is_ragged=is_ragged,
+        is_windowed=any(window.left is not None for window in mask.windows),
     )
 
     def place(side: jax.Array) -> jax.Array:

@@ -274,7 +274,7 @@ def make_segments(name: str, ids: Any) -> Mask:
                 f"`{name}` is {describe(x)}, but must be integers shaped (batch, length) or "
                 "(length,). Pass one such array, or a (query, key) pair of them."
             )
-    return Segments(*pair, name)
+    return Segments(pair[0], pair[1], name)
 
 
 def causal() -> Mask:
@@ -325,4 +325,4 @@ def blocks(layout: ArrayLike, size: int | tuple[int, int]) -> Mask:
             "For ones and zeros, pass `layout != 0`."
         )
     pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    return Blocks(array, tuple(_check_size("size", x) for x in pair))
+    return Blocks(array, (_check_size("size", pair[0]), _check_size("size", pair[1])))

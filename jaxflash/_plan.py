@@ -1,6 +1,7 @@
 """Tiles and stages for the Hopper kernels. Pure arithmetic on sizes."""
 
 import enum
+import math
 from dataclasses import dataclass
 
 from jaxflash._operands import Sides
@@ -31,6 +32,11 @@ class Bias(enum.Enum):
     MATRIX = "MatrixBias"
 
 
+def _needs_exact_tanh(variant: Variant) -> bool:
+    """The hardware's is off by up to 1e-5, times the cap: too much for a float32 residual."""
+    return variant.soft_cap is not None and (variant.returns_residual or variant.soft_cap > 64)
+
+
 @dataclass(frozen=True)
 class Features:
     """The options that are compiled into a kernel."""
@@ -39,6 +45,7 @@ class Features:
     bias_bytes: int = 0  # for each score, in shared memory
     has_pattern: bool = False
     has_cap: bool = False
+    has_exact_cap: bool = False
     has_slopes: bool = False
     has_dropout: bool = False
 
@@ -54,6 +61,7 @@ class Features:
             bias_bytes=sides.bias.dtype.itemsize if bias is Bias.MATRIX else 0,
             has_pattern=bool(variant.pattern),
             has_cap=variant.soft_cap is not None,
+            has_exact_cap=_needs_exact_tanh(variant),
             has_slopes=sides.slopes is not None,
             has_dropout=sides.seeds is not None,
         )
@@ -87,6 +95,7 @@ class BackwardPlan:
     group_splits: int
     section: int
     sums_dq: bool
+    follows_cursor: bool
 
 
 @dataclass(frozen=True)
@@ -97,11 +106,15 @@ class BiasGradientPlan:
     splits: int
 
 
-def _forward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
+def _forward_tiles(sizes: Sizes, variant: Variant, features: Features) -> tuple[int, int]:
     """The largest that the registers hold."""
     widest = max(sizes.head_dim, sizes.value_dim)
     # Three groups are about an eighth faster than two, but pad short sequences more.
-    padded = {tile: tile * ceil_div(sizes.query_length, tile) for tile in (128, 192)}
+    padded = {tile: tile * ceil_div(sizes.query_length, tile) for tile in (128, 192, 256)}
+    # Adding a bias leaves two groups waiting on their own instructions, which four groups hide.
+    only_bias = features.count == 1 and features.bias_bytes == 2
+    if widest <= 64 and only_bias and not variant.is_banded and padded[256] == padded[128]:
+        return 256, 64
     if widest <= 96 and features.count == 0 and padded[192] <= 1.13 * padded[128]:
         return 192, 128 if widest <= 64 else 96
     if sizes.value_dim <= 128 and sizes.head_dim <= 192 and features.count <= 3:
@@ -112,7 +125,7 @@ def _forward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
 
 
 def plan_forward(sizes: Sizes, variant: Variant, features: Features) -> ForwardPlan:
-    tile_q, tile_kv = _forward_tiles(sizes, features)
+    tile_q, tile_kv = _forward_tiles(sizes, variant, features)
     query_bytes = tile_q * _row_bytes(sizes.head_dim)
     key_bytes = _row_bytes(sizes.head_dim) + _row_bytes(sizes.value_dim)
     key_bytes += tile_q * features.bias_bytes
@@ -139,12 +152,20 @@ def _backward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
     return 64, 96 if widest <= 192 else 80
 
 
-def _group_splits(sizes: Sizes, tile_kv: int) -> int:
+def _has_documents(variant: Variant) -> bool:
+    """Then items are short, and in no order of length."""
+    return variant.sequences > 1 or any(node.kind == "Segments" for node in variant.pattern)
+
+
+def _group_splits(sizes: Sizes, variant: Variant, key_tiles: int) -> int:
     """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
     group = sizes.heads // sizes.kv_heads
-    items = sizes.batch * sizes.kv_heads * ceil_div(sizes.key_length, tile_kv)
-    # What a head's key tiles share: its queries, output gradients and float32 sums.
+    items = sizes.batch * sizes.kv_heads * key_tiles
+    # What a head's key tiles share: its queries, output gradients and float32 sums. Little of it is
+    # in use at once within documents, or where turns hold blocks with the same queries together.
     head_bytes = sizes.query_length * (6 * sizes.head_dim + 2 * sizes.value_dim)
+    if _has_documents(variant) or (variant.reproducible and not variant.is_windowed):
+        head_bytes = 0
     for splits in range(1, group):
         fills_gpu = splits * items >= 1.9 * _MULTIPROCESSORS
         if group % splits == 0 and fills_gpu and group // splits * head_bytes <= _L2_SHARE:
@@ -152,22 +173,25 @@ def _group_splits(sizes: Sizes, tile_kv: int) -> int:
     return group
 
 
-def lag() -> int:
-    return 3
-
-
-def _section(sizes: Sizes, variant: Variant, tile_q: int, splits: int) -> int:
-    """Key tiles that take turns must start a few steps apart, or they spend that time waiting."""
+def _section(sizes: Sizes, variant: Variant, key_tiles: int, steps: int) -> int:
+    """How many heads' key tiles are claimed side by side; see schedule.cuh."""
+    # Four waves give a long document that comes late some company.
+    section = ceil_div(4 * _MULTIPROCESSORS, key_tiles) if _has_documents(variant) else 1
     if not variant.reproducible:
-        return 1
-    steps = ceil_div(sizes.query_length, tile_q) * (sizes.heads // sizes.kv_heads // splits)
-    return ceil_div(int(lag() * _MULTIPROCESSORS * (2 if variant.is_banded else 1)), steps)
+        return section
+    # Key tiles that take turns should start `lag` steps apart, or they spend that time waiting.
+    # Short sequences of large heads get less, as their many heads would crowd L2.
+    lag = 1.2 if steps <= 16 and sizes.head_dim > 64 else 2
+    mean_steps = steps / 2 if variant.is_banded else steps
+    return max(section, math.ceil(lag * _MULTIPROCESSORS / mean_steps))
 
 
 def plan_backward(sizes: Sizes, variant: Variant, features: Features) -> BackwardPlan:
     tile_q, tile_kv = _backward_tiles(sizes, features)
     widest = max(sizes.head_dim, sizes.value_dim)
-    splits = _group_splits(sizes, tile_kv)
+    key_tiles = ceil_div(sizes.key_length, tile_kv)
+    splits = _group_splits(sizes, variant, key_tiles)
+    steps = ceil_div(sizes.query_length, tile_q) * (sizes.heads // sizes.kv_heads // splits)
     # Where one key tile meets every query, its dq is final.
     meets_all = not (variant.is_banded or variant.is_ragged or features.has_pattern)
     return BackwardPlan(
@@ -176,8 +200,9 @@ def plan_backward(sizes: Sizes, variant: Variant, features: Features) -> Backwar
         tile_kv=tile_kv,
         out_stages=2 if widest <= 192 or (tile_kv <= 64 and not features.bias_bytes) else 1,
         group_splits=splits,
-        section=_section(sizes, variant, tile_q, splits),
-        sums_dq=not (meets_all and sizes.key_length <= tile_kv),
+        section=_section(sizes, variant, key_tiles, steps),
+        sums_dq=not (meets_all and key_tiles == 1),
+        follows_cursor=False,
     )
 
 

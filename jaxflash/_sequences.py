@@ -46,6 +46,6 @@ def table(
         low, high = jnp.maximum(low, own_low), jnp.minimum(high, own_high)
     columns = jnp.broadcast_arrays(queries.lengths, keys.lengths, low, high, offset)
     if is_packed:
-        columns = [with_spare_sequences(column) for column in columns]
+        columns = tuple(map(with_spare_sequences, columns))
     places = queries.starts, queries.rows, keys.starts, keys.rows
     return jnp.stack(jnp.broadcast_arrays(*places, *columns), -1).astype(jnp.int32)

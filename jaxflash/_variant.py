@@ -23,6 +23,7 @@ class Variant:
 
     heads_first: bool = False
     reproducible: bool = False
+    returns_residual: bool = False
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     pattern: tuple[PatternNode, ...] = ()
@@ -30,6 +31,7 @@ class Variant:
     # Whether the table of sequences may hide scores by diagonals, and by lengths.
     is_banded: bool = False
     is_ragged: bool = False
+    is_windowed: bool = False  # the band has a left edge
 
     @property
     def dropout_threshold(self) -> int:

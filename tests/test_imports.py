@@ -19,7 +19,7 @@ HEADERS = """
 portable.h band.h side.h pattern.h dropout.h params.h ptx.cuh tile.cuh softmax.cuh mask.cuh
 score.cuh slots.cuh tile_table.cuh schedule.cuh classify.cuh backward_scratch.cuh
 backward_prepare.cuh backward_finish.cuh sm90/pipeline.cuh sm90/wgmma.cuh sm90/load.cuh
-sm90/bias.cuh sm90/forward_pipeline.cuh sm90/forward.cuh sm90/sum_turns.cuh
+sm90/token_ring.cuh sm90/bias.cuh sm90/forward_pipeline.cuh sm90/forward.cuh sm90/sum_turns.cuh
 sm90/backward_pipeline.cuh sm90/backward_step.cuh sm90/backward_narrow.cuh sm90/backward_wide.cuh
 sm90/backward.cuh sm90/bias_gradient.cuh
 """.split()  # noqa: SIM905

@@ -35,6 +35,7 @@ OPTIONS = {
     "key_bias": dict(bias=shaped(BATCH, 1, 1, LENGTH)),
     "query_bias": dict(bias=shaped(HEADS, LENGTH, 1)),
     "cap": dict(logits_soft_cap=30.0),
+    "exact_cap": dict(logits_soft_cap=100.0),
     "slopes": dict(alibi_slopes=shaped(HEADS)),
     "dropout": dict(dropout_rate=0.1, dropout_rng=np.zeros(2, np.uint32)),
     "segments": dict(segment_ids=IDS),
@@ -54,12 +55,15 @@ OPTIONS = {
 COMBINATIONS = [
     *((128, name) for name in OPTIONS),
     *((64, name) for name in ("bias", "segments", "dropout", "one_key_tile")),
-    *((256, name) for name in ("cap", "array", "one_key_tile")),
+    *((256, name) for name in ("cap", "exact_cap", "array", "one_key_tile")),
     *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
     (128, "cap+segments"),
     (128, "bias+dropout"),
     (256, "cap+segments+dropout"),
-    *((dim, "float32_bias+cap+slopes+dropout+mixture+reproducible") for dim in (64, 128, 192, 256)),
+    *(
+        (dim, "float32_bias+exact_cap+slopes+dropout+mixture+reproducible")
+        for dim in (64, 128, 192, 256)
+    ),
 ]
 
 

@@ -10,11 +10,13 @@ from random_options import alibi_slopes
 from reference import random_array, random_problem
 
 
-@pytest.mark.parametrize("cap", [5.0, 50.0])
+@pytest.mark.parametrize("cap", [5.0, 64.0, 1000.0])
 @pytest.mark.parametrize("logits_in_caps", [1, 4, 100])
-def test_a_saturating_cap(backend, cap, logits_in_caps):
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_a_saturating_cap(backend, cap, logits_in_caps, with_residual):
     """An error in tanh is multiplied by the cap, and 1 - tanh**2 cancels."""
     options = {"scale": cap * logits_in_caps / 8, "logits_soft_cap": cap, "is_causal": True}
+    options["with_residual"] = with_residual
     assert_accurate(random_problem(2, 300, 2, 64, dtype=jnp.float16, **options))
 
 

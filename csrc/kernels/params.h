@@ -99,7 +99,6 @@ struct BackwardParams {
   TensorMap q, k, v, d_out, bias;
   Tensor dq, dk, dv;
   BackwardScratch scratch;
-  u32* part_turns;  // (batch, key heads, key slots), zeroed
   Side by_keys, by_queries;
   int group_splits;  // parts into which the query heads of one key head are divided
   int section;       // see WorkOrder

@@ -99,7 +99,11 @@ class Scorer {
     } else if (!kHasCap && !is_foldable()) {
       tile.scale(scale_);
     }
-    if (note_.is_partial()) visible_.replace_others(tile, -infinity());
+    hide(tile, -infinity());
+  }
+
+  JF_INLINE void hide(Tile& tile, float replacement) const {
+    if (note_.is_partial()) visible_.replace_others(tile, replacement);
   }
 
   // Leaves out the gain, which kernels apply to what they sum.
@@ -145,7 +149,7 @@ class Scorer {
     const float inner = __fdividef(scale_, problem_.soft_cap);
     Tile slopes;
     JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
-      tile[i] = fast_tanh(tile[i] * inner);
+      tile[i] = Config::kExactCap ? tanhf(tile[i] * inner) : fast_tanh(tile[i] * inner);
       slopes[i] = fmaf(-tile[i], tile[i], 1.f);
     }
     tanh_slopes_.pack(slopes);

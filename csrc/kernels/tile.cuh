@@ -102,6 +102,8 @@ JF_INLINE void put(SharedSum* to, float2 pair) {
   add_to_global(reinterpret_cast<float2*>(to), pair);
 }
 
+JF_INLINE void put(void* to, uint4 bytes) { *static_cast<uint4*>(to) = bytes; }
+
 // Turns four 8 x 8 matrices into whole rows: lane 4r + m gets the 16 bytes of matrix m's row r.
 JF_INLINE uint4 gather_rows(u32 (&matrices)[4]) {
   JF_UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
@@ -138,7 +140,7 @@ JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T> to, int first_t
           matrices[m] = T::pack(tile[i], tile[i + 1]);
         }
         const uint4 bytes = gather_rows(matrices);
-        if (to.has(token) && first + own < cols) *reinterpret_cast<uint4*>(start + first) = bytes;
+        if (to.has(token) && first + own < cols) put(start + first, bytes);
       }
     }
   }
@@ -165,7 +167,7 @@ JF_INLINE void store_channels(const Fragment<kCols>& tile, Rows<T> to, int first
       const uint4 bytes = gather_rows(matrices);
       const int token = first_token + first + tile.row_of_half(lane_index() % 4 / 2);
       if (to.has(token) && channel < kChannels) {
-        *reinterpret_cast<uint4*>(to.at(token, channel)) = bytes;
+        put(to.at(token, channel), bytes);
       }
     }
   }

@@ -57,7 +57,7 @@ def add_launches(
 ) -> tuple[Gradients, Buffer | None]:
     """Gives the gradients, and the row terms for the bias gradient.
 
-    The slopes' remain to be summed, and those of a split group to be rounded.
+    Those of the slopes, and of keys and values whose parts are kept apart, remain to be summed.
     """
     query, key, value, _ = call.operands
     scratch = _Scratch.of(call, plan, wanted)
@@ -71,9 +71,18 @@ def add_launches(
     return gradients, scratch.buffers["row_terms"]
 
 
+def _keeps_parts_apart(call: Call, plan: BackwardPlan) -> bool:
+    """Taking turns instead would chain the parts' epilogues, which end together."""
+    return plan.group_splits > 1 and call.variant.reproducible
+
+
 def _key_gradient(call: Call, plan: BackwardPlan, like: Buffer) -> Buffer:
     if plan.group_splits == 1:
         return call.launches.result(like.shape, like.dtype)
+    if _keeps_parts_apart(call, plan):
+        shape = list(like.shape)
+        shape[call.variant.head_axis] *= plan.group_splits
+        return call.launches.result(tuple(shape), np.float32)
     sums = call.launches.result(like.shape, np.float32)
     call.launches.zero(sums)
     return sums
@@ -115,14 +124,14 @@ def _main(
     gradients: Gradients,
 ) -> None:
     orders_dq = call.variant.reproducible and plan.sums_dq
-    orders_parts = call.variant.reproducible and plan.group_splits > 1
+    shares_sums = plan.group_splits > 1 and not _keeps_parts_apart(call, plan)
     config: Config = dict(
-        KeyGradient="SharedSum" if plan.group_splits > 1 else "Element",
+        KeyGradient="SharedSum" if shares_sums else source.type_name(gradients.key.dtype),
         kWide=plan.wide,
         kTileKv=plan.tile_kv,
         kOutStages=plan.out_stages,
         kOrdersDq=orders_dq,
-        kOrdersParts=orders_parts,
+        kKeepsPartsApart=_keeps_parts_apart(call, plan),
         kFindsSlopes=wanted.slopes,
     )
     if not plan.sums_dq:
@@ -138,17 +147,12 @@ def _main(
     )
     tiles = plan.tile_q, plan.tile_kv
     key_slots = call.slots(call.sizes.key_length, plan.tile_kv)
-    part_turns = None
-    if orders_parts:
-        shape = call.sizes.batch, call.sizes.kv_heads, key_slots
-        call.launches.zero(part_turns := call.launches.result(shape, np.uint32))
     params: Params = dict(
         **call.operand_maps(*tiles, outcome.d_out),
         dq=call.tensor(gradients.query),
         dk=call.tensor(gradients.key),
         dv=call.tensor(gradients.value),
         scratch=scratch.params(),
-        part_turns=part_turns.address if part_turns else 0,
         by_keys=tile_table.classify(call, *tiles, by_keys=True),
         by_queries=tile_table.classify(call, *tiles) if orders_dq else UNSET_SIDE,
         group_splits=Int32(plan.group_splits),

@@ -97,16 +97,26 @@ def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wan
     dq, dk, dv, d_bias, d_slopes = _run(call.launches, buffers)
     return Gradients(
         dq[..., : operands.query.shape[-1]],
-        dk[..., : operands.key.shape[-1]].astype(operands.key.dtype),
-        dv[..., : operands.value.shape[-1]].astype(operands.value.dtype),
+        _key_gradient(dk, operands.key, variant),
+        _key_gradient(dv, operands.value, variant),
         _bias_gradient(d_bias, operands.sides.bias, call) if wanted.bias else None,
         d_slopes.sum((2, 3)) if wanted.slopes else None,
     )
 
 
+def _sum_parts(x: jax.Array, axis: int, heads: int) -> jax.Array:
+    if x.shape[axis] == heads:
+        return x
+    return x.reshape(*x.shape[:axis], heads, -1, *x.shape[axis + 1 :]).sum(axis + 1)
+
+
+def _key_gradient(sums: jax.Array, like: jax.Array, variant: Variant) -> jax.Array:
+    axis = 4 + variant.head_axis
+    return _sum_parts(sums, axis, like.shape[axis])[..., : like.shape[-1]].astype(like.dtype)
+
+
 def _bias_gradient(sums: jax.Array, bias: jax.Array, call: Call) -> jax.Array:
-    if sums.shape[1] != bias.shape[1]:
-        sums = sums.reshape(*bias.shape[:2], -1, *sums.shape[2:]).sum(2)
+    sums = _sum_parts(sums, 1, bias.shape[1])
     if call.features.bias is not Bias.QUERIES:
         sums = sums[..., : call.sizes.key_length]
     shared = tuple(axis for axis in (2, 3) if bias.shape[axis] == 1)

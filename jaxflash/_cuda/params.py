@@ -26,18 +26,12 @@ UNSET_SIDE, _UNSET_MAP = Unset(24), Unset(128, 64)
 Config = dict[str, bool | int | str]
 
 
-def _token_map(
+def _tile_map(
     buffer: Buffer, extents: tuple[Any, ...], strides: tuple[Any, ...], rows: int
 ) -> TensorMap:
-    """Extents and strides are in 16-bit elements. load.cuh's Corner explains the two row axes."""
-    *outer, length, channels = extents
-    batch, head, row = (stride * 2 for stride in strides)
-    return TensorMap(
-        address=buffer.address + row * -rows,
-        extents=(*outer, length + (rows + 1), rows, channels),
-        byte_strides=(batch, head, row, row, 2),
-        box=(1, 1, 1, rows, 64),
-    )
+    """Of (batch, heads, rows, columns). Extents and strides are in 16-bit elements."""
+    byte_strides = [stride * 2 for stride in (*strides, 1)]
+    return TensorMap(buffer.address, extents, byte_strides, box=(1, 1, rows, 64))
 
 
 def _pattern_type(nodes: tuple[PatternNode, ...]) -> str:
@@ -91,7 +85,7 @@ class Call:
 
     def token_map(self, buffer: Buffer, tile_rows: int) -> TensorMap:
         extents = buffer.size(0), self.heads(buffer), self.rows(buffer), buffer.size(3)
-        return _token_map(buffer, extents, self.strides(buffer), tile_rows)
+        return _tile_map(buffer, extents, self.strides(buffer), tile_rows)
 
     def operand_maps(self, tile_q: int, tile_kv: int, d_out: Buffer | None = None) -> Params:
         query, key, value, _ = self.operands
@@ -105,7 +99,7 @@ class Call:
         bias = self.operands.sides.bias
         row = bias.size(3) * (bias.dtype.itemsize // 2)
         strides = row * bias.size(2) * bias.size(1), row * bias.size(2), row
-        return _token_map(bias, (*map(bias.size, range(3)), row), strides, tile_q)
+        return _tile_map(bias, (*map(bias.size, range(3)), row), strides, tile_q)
 
     def side(self, buffer: Buffer | None) -> Params | Unset:
         if buffer is None:
@@ -157,6 +151,7 @@ class Call:
             Bias=f"sm90::{bias}",
             kHasPattern=self.features.has_pattern,
             kHasCap=self.features.has_cap,
+            kExactCap=self.features.has_exact_cap,
             kHasSlopes=self.features.has_slopes,
             kHasDropout=self.features.has_dropout,
         )

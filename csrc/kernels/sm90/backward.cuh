@@ -6,7 +6,7 @@
 //
 // dq is added to float32 sums in global memory. The scale is applied to dk and dq once, at the end.
 // In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two may keep
-// the sums in order. Two warpgroups compute, dividing a step as backward_narrow.cuh or
+// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh or
 // backward_wide.cuh does.
 //
 //   barriers    filled by             freed by
@@ -28,9 +28,6 @@ JF_INLINE void consume_backward(Group group) {
   const BackwardParams& params = group.params;
   auto& shared = group.shared;
   u32 count = 0;
-  const auto turns_taken = [&](u32 round) {
-    return count * (Config::kOrdersDq * Config::kDqTurns) + round * Config::kOrdersParts;
-  };
   for (u32 round = 0; !uniform(int(shared.work.wait(round).is_end)); ++round) {
     const auto& work = shared.work[round];
     group.clear();
@@ -38,17 +35,14 @@ JF_INLINE void consume_backward(Group group) {
       shared.k_ring.wait(work.key_use);
       shared.v_ring.wait(work.key_use);
 #pragma unroll 1
-      for (bool is_last = false; !is_last; ++count)
-        is_last = group.run(work, count, turns_taken(round));
+      for (bool is_last = false; !is_last; ++count) is_last = group.run(work, count);
     }
     using Gradient = typename Config::KeyGradient;
     const Sequence& sequence = work.example.sequence;
-    const int head = work.kv_head;
-    if (Config::kOrdersParts) shared.turns.begin(turns_taken(round));
+    const int head = Config::kKeepsPartsApart ? work.part : work.kv_head;
     group.write(params.dk.rows<Gradient>(work.batch, head, sequence.key_start, sequence.key_rows),
                 params.dv.rows<Gradient>(work.batch, head, sequence.key_start, sequence.key_rows),
                 work.first_key(), work.example.scale, params.problem.dropout_gain);
-    if (Config::kOrdersParts) shared.turns.end(turns_taken(round));
     shared.work.done(round).arrive_as_warp();
   }
 }
@@ -68,8 +62,8 @@ JF_INLINE void backward_over(const BackwardParams& params) {
     const BackwardProducer<Config, Shared> producer = {params, shared};
     if (warp == -1) producer.load_queries();
     if (warp == -2) producer.claim_and_load_keys();
-    if (Shared::kTakesTurns && warp == -3) producer.take_turns();
-    if (Shared::kTakesTurns && warp == -4) shared.turns.pass_on_each();
+    if (Config::kOrdersDq && warp == -3) producer.take_turns();
+    if (Config::kOrdersDq && warp == -4) shared.turns.pass_on_each();
   } else {
     Registers<kBackwardGroups>::become_consumer();
     if constexpr (!Config::kWide) {

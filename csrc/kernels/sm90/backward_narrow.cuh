@@ -33,7 +33,7 @@ struct NarrowGroup {
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
 
   // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count, u32 first_turn) {
+  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count) {
     const auto& q = shared.q[shared.q_ring.stage(count)];
     const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     auto& exchange = shared.exchange[count % 2];
@@ -42,7 +42,7 @@ struct NarrowGroup {
 
     shared.q_ring.wait(count);
     BackwardStep<Config, NarrowShared<Config>, true, kTileQ> step = {
-        params, shared, work, count, first_turn, warp, {0, 16 * warp}};
+        params, shared, work, count, warp, {0, 16 * warp}};
     const TermsOfColumns<kTileQ> terms = {shared.terms[shared.q_ring.stage(count)]};
     start_product<kHeadDim, kOverwrite>(scores, shared.k[0].summed_along_columns(64 * group),
                                         q.summed_along_columns());
@@ -65,6 +65,7 @@ struct NarrowGroup {
     shared.send_exchange(count);
     start_product<kTileQ, kAdd>(dv, probs, d_out.summed_along_rows());
 
+    // dq goes between the other two, so that dv hides the exchange and dk hides the additions.
     const int panel = kDividesQueries ? 0 : group;
     const int first_query = kDividesQueries ? group * kDqQueries : 0;
     Fragment<kDqQueries> dq;

@@ -6,6 +6,7 @@
 #include "score.cuh"
 #include "sm90/bias.cuh"
 #include "sm90/sum_turns.cuh"
+#include "sm90/token_ring.cuh"
 #include "tile_table.cuh"
 
 namespace jaxflash::sm90 {
@@ -16,7 +17,7 @@ constexpr int kBackwardGroups = 2, kBackwardWarps = kBackwardGroups * kGroupWarp
 template <class Config>
 struct BackwardWork {
   ExampleValues example;
-  int batch, kv_head, part, first_head, key_tile, key_slot;
+  int batch, kv_head, part, first_head, key_tile;
   int first_query_slot;
   TileWalk<Config::kHasPattern> query_tiles;
   int steps;
@@ -36,23 +37,24 @@ struct StepNote {
 template <class Config, class Exchange>
 struct BackwardShared {
   static constexpr int kStages = 2;
-  static constexpr bool kTakesTurns = Config::kOrdersDq || Config::kOrdersParts;
   using KeyTile = PanelTile<Config::kTileKv, Config::kHeadDim>;
+  using OutTile = PanelTile<Config::kTileQ, Config::kValueDim>;
   using ValueTile = PanelTile<Config::kTileKv, Config::kValueDim>;
 
   KeyTile k[1];
   ValueTile v[1];
   PanelTile<Config::kTileQ, Config::kHeadDim> q[kStages];
-  PanelTile<Config::kTileQ, Config::kValueDim> d_out[Config::kOutStages];
+  OutTile d_out[Config::kOutStages];
   // What the two groups compute for each other. While one still reads a step's, the other may
   // write the next step's.
   Exchange exchange[2];
   BiasStages<Config, 1> bias;
   RowTerms<Config::kTileQ> terms[kStages];
   StepNote notes[kStages];
-  Ring<1> k_ring, v_ring, bias_ring;
-  Ring<kStages> q_ring;
-  Ring<Config::kOutStages> d_out_ring;
+  TokenRing<1> k_ring, v_ring;
+  TokenRing<kStages> q_ring;
+  TokenRing<Config::kOutStages> d_out_ring;
+  Ring<1> bias_ring;
   Barrier exchanged[2];
   SumTurns turns;
   WorkQueue<BackwardWork<Config>> work;
@@ -65,8 +67,8 @@ struct BackwardShared {
     exchanged[0].init(kBackwardWarps);
     exchanged[1].init(kBackwardWarps);
     if (bias.kIsPresent) bias_ring.init(kBackwardWarps);
-    if (kTakesTurns) turns.init(kBackwardWarps);
-    work.init(kBackwardWarps + 1 + kTakesTurns);
+    if (Config::kOrdersDq) turns.init(kBackwardWarps);
+    work.init(kBackwardWarps + 1 + Config::kOrdersDq);
   }
 
   JF_INLINE void send_exchange(u32 step) {
@@ -97,7 +99,6 @@ struct BackwardProducer {
     const SlotOwner owner = slots.owner(work.batch, item.rank);
     if (!slots.is_used(owner)) return false;
     work.key_tile = owner.tile;
-    work.key_slot = item.rank;
     work.example.load(problem, owner.example);
     work.first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(work.batch, owner.example);
     const Span keys = {work.first_key(), work.first_key() + kTileKv};
@@ -108,14 +109,14 @@ struct BackwardProducer {
   }
 
   JF_INLINE void load_keys_and_values(const Work& work) const {
-    const Corner corner =
-        Corner::of_keys<kTileKv>(work.batch, work.kv_head, work.example.sequence, work.first_key());
+    const auto tile = TokenTile::of_keys(params.problem, work.batch, work.kv_head,
+                                         work.example.sequence, work.first_key());
     if (work.key_use > 0) {
-      prefetch<typename Shared::ValueTile>(params.v, corner);
-      prefetch<typename Shared::KeyTile>(params.k, corner);
+      prefetch<typename Shared::ValueTile>(params.v, tile.corner);
+      prefetch<typename Shared::KeyTile>(params.k, tile.corner);
     }
-    load_stage(shared.v, shared.v_ring, work.key_use, params.v, corner);
-    load_stage(shared.k, shared.k_ring, work.key_use, params.k, corner);
+    shared.v_ring.load(shared.v, work.key_use, params.v, tile);
+    shared.k_ring.load(shared.k, work.key_use, params.k, tile);
   }
 
   JF_INLINE void claim_and_load_keys() const {
@@ -139,18 +140,23 @@ struct BackwardProducer {
   JF_INLINE void load_step(const Work& work, u32 step, int head, TileNote tile) const {
     const Problem& problem = params.problem;
     const int first_query = tile.tile() * kTileQ;
-    const Corner corner =
-        Corner::of_queries<kTileQ>(work.batch, head, work.example.sequence, first_query);
+    const auto rows =
+        TokenTile::of_queries(problem, work.batch, head, work.example.sequence, first_query);
     StepNote note = {
         tile, Scratch::index_of(problem, work.batch, head, work.first_query_slot + tile.tile())};
     note.head.load<Config>(problem, work.example.example, head);
     const u32 stage = shared.q_ring.stage(step);
     Barrier& full = shared.q_ring.acquire(step);
     shared.notes[stage] = note;
-    full.arrive_expecting(sizeof shared.q[0] + sizeof shared.terms[0]);
-    start_load(shared.q[stage], params.q, corner, full);
-    start_load(shared.terms[stage], Scratch{params.scratch, note.scratch_index}.terms(), full);
-    load_stage(shared.d_out, shared.d_out_ring, step, params.d_out, corner);
+    full.expect(sizeof shared.terms[0]);
+    start_load(&shared.terms[stage], Scratch{params.scratch, note.scratch_index}.terms(),
+               sizeof shared.terms[0], full);
+    shared.q_ring.start(shared.q, step, params.q, rows);
+    if (Config::kOutStages == 1) prefetch<typename Shared::OutTile>(params.d_out, rows.corner);
+    shared.d_out_ring.acquire(step);
+    shared.d_out_ring.start(shared.d_out, step, params.d_out, rows);
+    shared.q_ring.finish(shared.q, step, rows);
+    shared.d_out_ring.finish(shared.d_out, step, rows);
     shared.bias.load(shared.bias_ring, step, {params.bias, problem, work.example.example, head},
                      {first_query, work.first_key()});
   }
@@ -188,7 +194,7 @@ struct BackwardProducer {
   JF_INLINE void take_turns() const {
     u32 step = 0, taken = 0;
     shared.work.for_each([&](const Work& work) {
-      for (const u32 end = step + work.steps; Config::kOrdersDq && step != end; ++step) {
+      for (const u32 end = step + work.steps; step != end; ++step) {
         // The note stays until we are done with it, as its step cannot end before it has a turn.
         shared.q_ring.wait(step);
         const StepNote& note = shared.notes[shared.q_ring.stage(step)];
@@ -196,13 +202,6 @@ struct BackwardProducer {
         const u32 turn = turn_of(work, note);
         for (int part = 0; part < Config::kDqTurns; ++part)
           shared.turns.take(taken++, counters + part, turn);
-      }
-      if (Config::kOrdersParts) {
-        const u32 slots = Slots<kKeys, kTileKv>{params.problem}.count();
-        const u32 index =
-            (work.batch * params.problem.kv_heads + work.kv_head) * slots + work.key_slot;
-        shared.turns.take(taken++, params.part_turns + index,
-                          work.part - work.kv_head * params.group_splits);
       }
     });
     shared.turns.take(taken, nullptr, 0);

@@ -11,8 +11,7 @@ struct BackwardStep {
   const BackwardParams& params;
   Shared& shared;
   const BackwardWork<Config>& work;
-  const u32 count;       // steps before this one; the caller has waited for its queries
-  const u32 first_turn;  // see SumTurns
+  const u32 count;  // steps before this one; the caller has waited for its queries
   const int warp;
   const TilePlace within;
 
@@ -49,7 +48,7 @@ struct BackwardStep {
 
   // A step adds to dq in Config::kDqTurns parts.
   JF_INLINE void begin_turn(int part = 0) const {
-    if (Config::kOrdersDq) shared.turns.begin(first_turn + part);
+    if (Config::kOrdersDq) shared.turns.begin(count * Config::kDqTurns + part);
   }
 
   // The fragment's rows are channels and its columns are queries.
@@ -70,7 +69,7 @@ struct BackwardStep {
     static_assert(Config::kSlopeSums == kBackwardWarps);
     if (Config::kFindsSlopes && part == 0 && lane_index() == 0)
       atomicAdd(scratch.slope_sums() + warp, d_slope);
-    if (Config::kOrdersDq) shared.turns.end(first_turn + part);
+    if (Config::kOrdersDq) shared.turns.end(count * Config::kDqTurns + part);
   }
 };
 

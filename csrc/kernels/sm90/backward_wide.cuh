@@ -126,9 +126,9 @@ struct WideGroup {
   }
 
   // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count, u32 first_turn) {
+  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count) {
     shared.q_ring.wait(count);
-    Step step = {params, shared, work, count, first_turn, warp, {warp_row, kGroup * kOwnKeys}};
+    Step step = {params, shared, work, count, warp, {warp_row, kGroup * kOwnKeys}};
     share_scores(step);
     const auto& exchange = shared.exchange[count % 2];
     const auto& q = shared.q[shared.q_ring.stage(count)];

@@ -39,7 +39,7 @@ struct LineBias {
 
     JF_INLINE void start_load(BiasSource from, TilePlace first, Barrier& full) {
       const float* line = from.problem.bias.matrix<float>(from.example, from.head).data;
-      sm90::start_load(*this, reinterpret_cast<const Stage*>(line + start(first)), full);
+      sm90::start_load(values, line + start(first), sizeof values, full);
     }
 
     template <bool kTransposed, int kCols>
@@ -68,8 +68,7 @@ struct MatrixBias {
 
     JF_INLINE void start_load(BiasSource from, TilePlace first, Barrier& full) {
       const Side& bias = from.problem.bias;
-      const Corner corner = Corner::of<kQueries>(bias.entry(from.example), bias.own_head(from.head),
-                                                 0, bias.rows, first.query);
+      const Corner corner = {bias.entry(from.example), bias.own_head(from.head), first.query};
       sm90::start_load(tile, from.map, corner, full, first.key * (sizeof(T) / 2));
     }
 

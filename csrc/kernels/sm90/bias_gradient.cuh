@@ -106,8 +106,7 @@ struct BiasGradientProducer {
     shared.steps.publish(step++);
 
     const int kv_head = u32(head) / (u32(problem.heads) / problem.kv_heads);
-    const Corner rows = Corner::of<kTileQ>(example, head, 0, band.query_length, queries.begin);
-    const Corner cols = Corner::of<kTileKv>(example, kv_head, 0, band.key_length, keys.begin);
+    const Corner rows = {example, head, queries.begin}, cols = {example, kv_head, keys.begin};
     load_panels<Config::kHeadDim>(params.q, rows, params.k, cols);
     load_panels<Config::kValueDim>(params.d_out, rows, params.v, cols);
   }
@@ -201,6 +200,7 @@ struct BiasGradientConsumer {
     await_products<0>(d_scores);
     shared.panel_ring.release(panel_use - 1);
     scorer.to_score_gradients(d_scores, scores, terms);
+    scorer.hide(d_scores, 0.f);  // rows past a length may hold NaN here
     JF_UNROLL for (int i = 0; i < sums.kSize; ++i)
       sums[i] += d_scores[i];
   }

@@ -5,6 +5,7 @@
 #include "score.cuh"
 #include "slots.cuh"
 #include "sm90/bias.cuh"
+#include "sm90/token_ring.cuh"
 #include "tile_table.cuh"
 
 namespace jaxflash::sm90 {
@@ -26,9 +27,8 @@ struct ForwardWork {
     if (steps == 0) return body(0, false);
     key_tiles.for_each([&](int tile, int, bool pattern_is_full) { body(tile, pattern_is_full); });
   }
-  JF_INLINE Corner key_corner(int tile) const {
-    return Corner::of_keys<Config::kTileKv>(batch, kv_head, example.sequence,
-                                            tile * Config::kTileKv);
+  JF_INLINE TokenTile keys(const Problem& problem, int tile) const {
+    return TokenTile::of_keys(problem, batch, kv_head, example.sequence, tile * Config::kTileKv);
   }
   // Rows that the sequence does not own are never written, so they need no mask.
   JF_INLINE Span queries() const {
@@ -47,8 +47,9 @@ struct ForwardShared {
   PanelTile<Config::kTileKv, Config::kValueDim> v[kStages];
   BiasStages<Config, kStages> bias;
   TileNote notes[kStages];
-  Ring<Config::kQueryStages> q_ring;
-  Ring<kStages> k_ring, v_ring, bias_ring;
+  TokenRing<Config::kQueryStages> q_ring;
+  TokenRing<kStages> v_ring;
+  Ring<kStages> k_ring, bias_ring;  // the mask hides whatever keys past the length give
   WorkQueue<ForwardWork<Config>> work;
 
   JF_INLINE void init() {
@@ -89,12 +90,12 @@ struct ForwardProducer {
   }
 
   JF_INLINE void load_queries(const Work& work, u32 round) const {
-    const Corner corner = Corner::of_queries<kTileQ>(work.batch, work.head.head,
-                                                     work.example.sequence, work.first_query);
+    const auto tile = TokenTile::of_queries(params.problem, work.batch, work.head.head,
+                                            work.example.sequence, work.first_query);
     if (Config::kQueryStages == 1 && round > 0) {
-      prefetch<typename ForwardShared<Config>::QueryTile>(params.q, corner);
+      prefetch<typename ForwardShared<Config>::QueryTile>(params.q, tile.corner);
     }
-    load_stage(shared.q, shared.q_ring, round, params.q, corner);
+    shared.q_ring.load(shared.q, round, params.q, tile);
   }
 
   JF_INLINE void claim_and_load_queries() const {
@@ -125,7 +126,7 @@ struct ForwardProducer {
         const Span keys = {tile * kTileKv, (tile + 1) * kTileKv};
         const bool band_is_full = work.example.sequence.band.is_full(work.queries(), keys);
         const TileNote note = TileNote::of(tile, --left == 0, band_is_full, pattern_is_full);
-        const Corner corner = work.key_corner(tile);
+        const Corner corner = work.keys(params.problem, tile).corner;
         Barrier& full = shared.k_ring.acquire(step);
         const u32 stage = shared.k_ring.stage(step++);
         shared.notes[stage] = note;
@@ -140,7 +141,7 @@ struct ForwardProducer {
     u32 step = 0;
     shared.work.for_each([&](const Work& work) {
       work.for_each_key_tile([&](int tile, bool) {
-        load_stage(shared.v, shared.v_ring, step++, params.v, work.key_corner(tile));
+        shared.v_ring.load(shared.v, step++, params.v, work.keys(params.problem, tile));
       });
     });
   }

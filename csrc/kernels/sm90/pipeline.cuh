@@ -53,6 +53,11 @@ struct Barrier {
         "r"(int(condition))
         : "memory");
   }
+  JF_INLINE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
   JF_INLINE void arrive_expecting(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

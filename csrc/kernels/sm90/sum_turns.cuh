@@ -1,10 +1,9 @@
-// Fixes the order in which blocks add to a sum in global memory, which makes it reproducible.
+// Fixes the order in which blocks add to one query tile's dq, which makes the sums reproducible.
 //
-// The key tiles that add to one query tile's dq, and the parts of a GQA group that add to one key
-// tile's dk and dv, take turns in the order in which they were claimed. Each sum has a counter in
-// global memory. Polling it and fencing before its increment each take a good part of a step, so
-// two spare warps do that, and the consumers touch only barriers in shared memory. All three count
-// the block's uses from the start of the kernel.
+// The key tiles that meet a query tile take turns in the order in which they were claimed, through
+// a counter in global memory. Polling it and fencing before its increment each take a good part of
+// a step, so two spare warps do that, and the consumers touch only barriers in shared memory. All
+// three count the block's uses from the start of the kernel.
 #pragma once
 
 #include "sm90/pipeline.cuh"

@@ -1,0 +1,78 @@
+// Loads tiles of tokens so that rows past a sequence's length arrive as zeros.
+//
+// Such rows may hold anything, and 0 * NaN would reach a product. The copy engine clips only at the
+// end of the array, so a tile that has them lands on a barrier of its own, and a second copy then
+// overwrites them. (A tensor map with overlapping axes could clip them, but the engine faults
+// unless the map's base and extent are backed by memory.)
+#pragma once
+
+#include "sm90/load.cuh"
+
+namespace jaxflash::sm90 {
+
+__device__ uint4 zero_rows[256 * kPanelRowBytes / sizeof(uint4)];
+
+struct TokenTile {
+  Corner corner;
+  int rows_to_keep;  // counted from the tile's start; may be more than it has
+
+  // `first` counts within the sequence.
+  static JF_INLINE TokenTile of_queries(const Problem& problem, int batch, int head,
+                                        const Sequence& sequence, int first) {
+    return of({batch, head, sequence.query_start + first},
+              sequence.query_start + sequence.band.query_length, problem.query_rows);
+  }
+  static JF_INLINE TokenTile of_keys(const Problem& problem, int batch, int head,
+                                     const Sequence& sequence, int first) {
+    return of({batch, head, sequence.key_start + first},
+              sequence.key_start + sequence.band.key_length, problem.key_rows);
+  }
+
+ private:
+  static JF_INLINE TokenTile of(Corner corner, int end, int array_end) {
+    return {corner, end == array_end ? kMaxLength : greater(end - corner.row, 0)};
+  }
+};
+
+template <int kStages>
+struct TokenRing : Ring<kStages> {
+  Barrier landed;
+  u32 landings;
+
+  JF_INLINE void init(int readers) {
+    Ring<kStages>::init(readers);
+    landed.init(1);
+    landings = 0;
+  }
+
+  // The caller has acquired the stage, and must call finish() before it starts another.
+  template <int kRows, int kCols>
+  JF_INLINE void start(PanelTile<kRows, kCols> (&stages)[kStages], u32 use, const TensorMap& map,
+                       TokenTile from) {
+    if (from.rows_to_keep == 0) return;
+    Barrier& barrier = from.rows_to_keep < kRows ? landed : this->full[this->stage(use)];
+    barrier.arrive_expecting(sizeof stages[0]);
+    start_load(stages[this->stage(use)], map, from.corner, barrier);
+  }
+
+  template <int kRows, int kCols>
+  JF_INLINE void finish(PanelTile<kRows, kCols> (&stages)[kStages], u32 use, TokenTile from) {
+    static_assert(kRows * kPanelRowBytes <= sizeof zero_rows);
+    if (from.rows_to_keep >= kRows) return;
+    if (from.rows_to_keep > 0) landed.wait(landings++ % 2);
+    auto& tile = stages[this->stage(use)];
+    Barrier& full = this->full[this->stage(use)];
+    const int kept = from.rows_to_keep * kPanelRowBytes, zeroed = tile.kPanelBytes - kept;
+    full.arrive_expecting(zeroed * tile.kPanels);
+    for (auto& panel : tile.panels) start_load(panel + kept, zero_rows, zeroed, full);
+  }
+
+  template <class Tile>
+  JF_INLINE void load(Tile (&stages)[kStages], u32 use, const TensorMap& map, TokenTile from) {
+    this->acquire(use);
+    start(stages, use, map, from);
+    finish(stages, use, from);
+  }
+};
+
+}  // namespace jaxflash::sm90
