@@ -95,7 +95,6 @@ class BackwardPlan:
     group_splits: int
     section: int
     sums_dq: bool
-    follows_cursor: bool
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,7 @@ def _backward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
         is_light = features.count <= features.has_pattern + (features.bias is not Bias.NONE) <= 1
         return 128 if is_light and features.bias_bytes < 4 else 64, 128
     if widest <= 128:
-        return 32 if widest > 96 and features.count >= 3 else 64, 128
+        return 32 if features.count >= (3 if widest > 96 else 4) else 64, 128
     if widest > 192 and features.count >= 4:
         return 64, 32
     if features.needs_round_tiles or features.has_dropout or features.count >= 2:
@@ -202,7 +201,6 @@ def plan_backward(sizes: Sizes, variant: Variant, features: Features) -> Backwar
         group_splits=splits,
         section=_section(sizes, variant, key_tiles, steps),
         sums_dq=not (meets_all and key_tiles == 1),
-        follows_cursor=False,
     )
 
 

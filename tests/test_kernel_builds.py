@@ -57,6 +57,7 @@ COMBINATIONS = [
     *((64, name) for name in ("bias", "segments", "dropout", "one_key_tile")),
     *((256, name) for name in ("cap", "exact_cap", "array", "one_key_tile")),
     *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
+    (96, "cap+slopes+dropout+segments"),
     (128, "cap+segments"),
     (128, "bias+dropout"),
     (256, "cap+segments+dropout"),

@@ -30,7 +30,7 @@ JF_INLINE FragmentBits band_bits(Band band, TilePlace first) {
 // compiler that a pattern's loads and divisions serve many elements.
 template <bool kTransposed, int kCols, class Pattern>
 JF_INLINE FragmentBits pattern_bits(const Pattern& pattern, TilePlace first) {
-  constexpr int kRun = kCols % 32 == 0 ? 32 : 16;
+  constexpr int kRun = Pattern::kParts == 1 && kCols % 32 == 0 ? 32 : 16;
   using Run = Fragment<kRun>;
   const int first_row = kTransposed ? first.key : first.query;
   const int first_col = kTransposed ? first.query : first.key;

@@ -40,7 +40,7 @@ def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
 
 
 def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
-    query, key, _, sides = operands
+    query, key = operands.query, operands.key
     if str(query.dtype) not in source.DTYPES:
         raise TypeError(
             f"`query` has dtype {query.dtype}, but on a GPU it must be bfloat16 or float16. Cast "
@@ -48,8 +48,6 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
         )
     longest = max(sizes.query_length, sizes.key_length)
     tiles = sizes.batch * sizes.heads * (ceil_div(longest, 32) + variant.sequences - 1)
-    if sides.patterns or sides.bias is not None:  # tables and bias tiles span both axes
-        tiles *= ceil_div(min(sizes.query_length, sizes.key_length), 2048)
     if tiles > _MAX_TILES:
         raise ValueError(
             f"`query` of shape {query.shape} and `key` of shape {key.shape} make {tiles} pieces "
