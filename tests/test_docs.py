@@ -53,3 +53,8 @@ def test_the_pictures_are_up_to_date(on_cpu, drawing):
     shown = re.findall(r"\(masks/(.*?)\)", (DOCS / "masks.md").read_text("utf-8"))
     on_disk = {name: (DOCS / "masks" / name).read_text("utf-8") for name in shown}
     assert on_disk == drawing["pictures"](), "run `python docs/draw_masks.py`"
+
+
+def test_the_readme_runs(on_cpu):
+    names = run_code_of("../README.md")
+    assert names["out"].shape == names["q"].shape
