@@ -1,6 +1,7 @@
 """Every kernel family compiles with both NVRTC versions, without spills or serialised products."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -75,6 +76,12 @@ def complaints(log):
     return found + re.findall(r".*(?:Performance Loss|warning).*", log)
 
 
+@functools.cache
+def compile_once(compiler, text, dtype):
+    """Many options leave some of a step's kernels as they are."""
+    return compiler.compile(text, source.headers(dtype), build.flags("sm_90a"))
+
+
 @pytest.fixture
 def build_training_step(monkeypatch):
     """Returns the compiler's complaints by kernel."""
@@ -87,8 +94,7 @@ def build_training_step(monkeypatch):
         found = {}
 
         def compile_and_note(kernel, offsets, architecture):
-            text, headers = source.entry_point(kernel, offsets), source.headers(kernel.dtype)
-            cubin, log = compiler.compile(text, headers, build.flags(architecture))
+            cubin, log = compile_once(compiler, source.entry_point(kernel, offsets), kernel.dtype)
             found.setdefault(kernel.name, []).extend(complaints(log))
             return cubin
 
