@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ MODULES = """
 _variant _operands _values _checks _masks masks _options _patterns _sequences _plan _jit.wgmma
 _jit.source _jit.nvrtc _jit.cache _jit.build _cuda.device _cuda.launch_list _cuda.params
 _cuda.tile_table _cuda.forward _cuda.backward _cuda.bias_gradient _cuda.calls _cpu _lowering
-_primitives _gradients _call _attention _varlen
+_primitives _gradients _call _attention _varlen flax equinox
 """.split()  # noqa: SIM905
 
 HEADERS = """
@@ -46,6 +48,19 @@ def test_python_imports_run_one_way(module):
     names = set(imported_names(ROOT / "jaxflash" / f"{module.replace('.', '/')}.py"))
     assert not names & {f"jaxflash.{later}" for later in MODULES[MODULES.index(module) :]}
     assert not [name for name in names if name.startswith("jax._src")]
+
+
+def test_frameworks_are_imported_only_on_demand():
+    script = """
+import sys
+import jaxflash
+from jaxflash import *
+assert not {"flax", "equinox"} & set(sys.modules)
+assert not hasattr(jaxflash, "keras")
+assert callable(jaxflash.flax.attention_fn) and "equinox" not in sys.modules
+assert callable(jaxflash.equinox.MultiheadAttention)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("header", HEADERS)

@@ -1,0 +1,184 @@
+"""The `attention_fn` for Flax's multi-head layers, in linen and NNX."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxflash import _checks, _values
+from jaxflash._attention import dot_product_attention
+from jaxflash._masks import Mask
+
+__all__ = ["attention_fn"]
+
+
+# linen passes only the keywords that it finds in this signature, so even the refused are named.
+def attention_fn(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | Mask | None = None,
+    *,
+    is_causal: bool = False,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    force_fp32_for_softmax: bool = False,
+    module: Any = None,
+    input_positions: Any = None,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
+) -> jax.Array:
+    """Fused attention for `flax.linen.MultiHeadAttention` and `flax.nnx.MultiHeadAttention`.
+
+    Pass it as the layer's `attention_fn`. A query that sees no key gives 0, where Flax gives the
+    mean of all values, and dropout draws another pattern than Flax's from the same key.
+
+    Args:
+      query: (batch..., query length, heads, dim), with any number of batch axes.
+      key: (batch..., key length, key heads, dim). Key heads must divide query heads.
+      value: (batch..., key length, key heads, value dim).
+      bias: broadcasts to (batch..., heads, query length, key length).
+      mask: broadcasts likewise, and is zero or False where a score does not count. It may also
+        come from `jaxflash.masks`, whose batch axis is then the last one.
+      is_causal: query i sees keys 0 to i. One query with a mask array is a decoding step, in
+        which the mask alone says what it sees. Static.
+      dropout_rate: the share of probabilities that become 0. Static.
+      dropout_rng: a random key.
+      broadcast_dropout: use one pattern for all examples and heads. Static.
+      deterministic: turns dropout off. Static.
+      dtype: of the products and the output; by default the common type of the three operands.
+        A GPU needs bfloat16 or float16.
+      precision: any `jax.lax.Precision` is met, since operands are multiplied as they are and
+        summed in float32 or wider. A dot algorithm is refused.
+      force_fp32_for_softmax: always met.
+      module: refused. Layers pass it for `sow_weights=True`.
+      input_positions: refused. They are for a function that applies rotary embeddings.
+      qk_attn_weights_einsum: refused.
+      attn_weights_value_einsum: refused.
+
+    Returns:
+      The output, shaped like `query` but for the value's head size.
+    """
+    _refuse_what_cannot_be_fused(
+        module,
+        input_positions,
+        precision,
+        qk_attn_weights_einsum=qk_attn_weights_einsum,
+        attn_weights_value_einsum=attn_weights_value_einsum,
+    )
+    _checks.check_flags(is_causal=is_causal, broadcast_dropout=broadcast_dropout)
+    if dtype is None:
+        dtype = jnp.result_type(query, key, value, float)
+    operands = [jnp.asarray(x, dtype) for x in (query, key, value)]
+    bias, mask = _values.as_array(bias), _values.as_array(mask)
+    _check_shapes(*operands, bias=bias, mask=mask)
+
+    # Some releases of NNX forward is_causal while decoding, where it would leave only cache slot 0.
+    is_decoding = query.shape[-3] == 1 and _values.is_array(mask)
+    attend = partial(
+        dot_product_attention,
+        is_causal=is_causal and not is_decoding,
+        dropout_rate=0.0 if deterministic else dropout_rate,
+        dropout_broadcast=broadcast_dropout,
+    )
+    sides = [bias, mask != 0 if _values.is_real(mask) else mask]
+    if query.ndim <= 4:
+        return attend(*operands, *sides, dropout_rng=dropout_rng)
+
+    sides = [_values.with_rank(x, query.ndim) if _values.is_array(x) else x for x in sides]
+    order = _spanned_axes_first(query.ndim, sides)
+    operands = [x.transpose(order) for x in operands]
+    sides = [x.transpose(order) if _values.is_array(x) else x for x in sides]
+    out = _over_batch_axes(attend, broadcast_dropout, operands, sides, dropout_rng)
+    return out.transpose(np.argsort(order).tolist())
+
+
+def _refuse_what_cannot_be_fused(
+    module: Any, input_positions: Any, precision: Any, **einsums: Any
+) -> None:
+    if module is not None:
+        raise ValueError(
+            "`module` is given, as by `sow_weights=True`, but fused attention never holds the "
+            "weights. Pass `sow_weights=False`, or use Flax's own `attention_fn` to look at them."
+        )
+    if input_positions is not None:
+        raise ValueError(
+            "`input_positions` is given, but jaxflash applies no position embedding. Give the "
+            "layer an `attention_fn` that rotates `query` and `key`, and then calls this one."
+        )
+    for name, einsum in einsums.items():
+        if einsum is not None:
+            raise ValueError(
+                f"`{name}` is given, but fused attention does its own products. Leave out the "
+                f"layer's `{name}_cls`, or use Flax's own `attention_fn`."
+            )
+    is_preset_name = isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
+    if is_preset_name or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        raise ValueError(
+            f"`precision` is {precision!r}, but fused attention picks its own dot algorithm. Pass "
+            "None or a `jax.lax.Precision`, and choose the operands' type with `dtype`."
+        )
+
+
+def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array, **sides: Any) -> None:
+    """Checks the batch axes while they are still as the caller gave them."""
+    batch = query.shape[:-3]
+    if any(x.ndim < 3 or x.shape[:-3] != batch for x in (query, key, value)):
+        raise ValueError(
+            f"`query`, `key` and `value` have shapes {query.shape}, {key.shape} and {value.shape}. "
+            "Pass arrays shaped (batch..., length, heads, dim) with equal batch axes."
+        )
+    scores = *(batch or (1,)), query.shape[-2], query.shape[-3], key.shape[-3]
+    for name, x in sides.items():
+        if _values.is_array(x):
+            axes = "batch..., heads, query length, key length"
+            _values.check_broadcast(name, x.shape, scores, axes)
+
+
+def _spanned_axes_first(rank: int, sides: list[Any]) -> list[int]:
+    """An order of axes in which examples that share a bias or a mask lie together.
+
+    Only then do the kernels read it in place. Where the two disagree, the larger decides.
+    """
+    axes = list(range(rank))
+    if not any(isinstance(x, Mask) for x in sides):  # whose batch axis must stay the last
+        arrays = sorted(filter(_values.is_array, sides), key=lambda x: -x.size)
+        axes[:-3] = sorted(axes[:-3], key=lambda axis: [x.shape[axis] == 1 for x in arrays])
+    return axes
+
+
+def _over_batch_axes(
+    attend: Callable[..., jax.Array],
+    shares_dropout: bool,
+    operands: list[jax.Array],
+    sides: list[Any],
+    rng: jax.Array | None,
+) -> jax.Array:
+    """Removes leading axes until one batch axis is left. `sides` are the bias and the mask."""
+    query = operands[0]
+    if query.ndim <= 4:
+        return attend(*operands, *sides, dropout_rng=rng)
+    recurse = partial(_over_batch_axes, attend, shares_dropout)
+
+    # Merging comes first, since under vmap a shared bias gets a gradient for each item.
+    pair = query.shape[:2]
+    if all(x is None or (_values.is_array(x) and x.shape[:2] in (pair, (1, 1))) for x in sides):
+        operands, sides = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (operands, sides))
+        out = recurse(operands, sides, rng)
+        return out.reshape(pair + out.shape[1:])
+
+    side_axes = [0 if _values.is_array(x) and len(x) != 1 else None for x in sides]
+    sides = [x[0] if _values.is_array(x) and len(x) == 1 else x for x in sides]
+    if rng is None or shares_dropout:
+        return jax.vmap(recurse, (0, side_axes, None))(operands, sides, rng)
+    return jax.vmap(recurse, (0, side_axes, 0))(operands, sides, jax.random.split(rng, len(query)))
