@@ -126,7 +126,8 @@ def test_neither_bias_nor_mask_is_expanded(bias_batch, mask_batch, train):
         return attention_fn(x, memory, memory, bias, mask).sum()
 
     text = jax.jit(jax.grad(loss, (0, 1)) if train else loss).lower(x, bias).as_text()
-    leading = re.findall(r"tensor<((?:\d+x)*)37x41x", text)
+    # The second form is the mask, packed into two words a row.
+    leading = re.findall(r"tensor<((?:\d+x)*)37x(?:41x|2xui32)", text)
     counts = {math.prod(map(int, axes.split("x")[:-1])) for axes in leading}
     assert counts == {2 * math.prod(bias_batch), math.prod(mask_batch)}
 
