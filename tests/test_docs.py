@@ -49,6 +49,11 @@ def test_the_page_on_masks_runs_and_builds_the_masks_pictured(on_cpu, drawing):
         assert (dense == pictured[name]).all(), name
 
 
+def test_the_page_on_frameworks_runs_and_converts_the_model(on_cpu):
+    (layer,) = run_code_of("frameworks.md")["model"]
+    assert isinstance(layer, jaxflash.equinox.MultiheadAttention)
+
+
 def test_the_pictures_are_up_to_date(on_cpu, drawing):
     shown = re.findall(r"\(masks/(.*?)\)", (DOCS / "masks.md").read_text("utf-8"))
     on_disk = {name: (DOCS / "masks" / name).read_text("utf-8") for name in shown}
