@@ -7,6 +7,14 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxflash import masks
 from jaxflash._attention import dot_product_attention
+from jaxflash._merge import merge_attention
+from jaxflash._ring import ring_attention
 from jaxflash._varlen import varlen_attention
 
-__all__ = ["dot_product_attention", "masks", "varlen_attention"]
+__all__ = [
+    "dot_product_attention",
+    "masks",
+    "merge_attention",
+    "ring_attention",
+    "varlen_attention",
+]

@@ -26,14 +26,21 @@ def drawing():
     return runpy.run_path(str(DOCS / "draw_masks.py"))
 
 
-def test_the_reference_runs_and_has_the_real_signatures(on_cpu):
+@pytest.mark.parametrize(
+    ("page", "functions"),
+    [
+        ("reference.md", ["dot_product_attention", "varlen_attention"]),
+        ("ring.md", ["ring_attention", "merge_attention"]),
+    ],
+)
+def test_a_page_runs_and_has_the_real_signatures(on_cpu, page, functions):
     def parameters(function):
         return [
             (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
         ]
 
-    names = run_code_of("reference.md")
-    for name in ("dot_product_attention", "varlen_attention"):
+    names = run_code_of(page)
+    for name in functions:
         assert parameters(names[name]) == parameters(getattr(jaxflash, name))
 
 

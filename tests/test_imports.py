@@ -13,6 +13,7 @@ _variant _operands _values _checks _masks masks _options _patterns _sequences _p
 _jit.source _jit.nvrtc _jit.cache _jit.build _cuda.device _cuda.launch_list _cuda.params
 _cuda.tile_table _cuda.forward _cuda.backward _cuda.bias_gradient _cuda.calls _cpu _lowering
 _primitives _gradients _call _attention _varlen
+_merge _ring_schedule _ring_blocks _ring_passes _ring
 """.split()  # noqa: SIM905
 
 HEADERS = """

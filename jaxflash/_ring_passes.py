@@ -1,0 +1,184 @@
+"""The forward and backward trips of the keys round a ring, as one custom_vjp.
+
+Queries and keys come as lists of the pieces that the schedule deals to this device. At each step,
+no transfer depends on the kernels and no kernel on a transfer, so XLA may overlap them.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxflash import _primitives
+from jaxflash._operands import Outcome, Wanted
+from jaxflash._options import StaticOptions
+from jaxflash._ring_blocks import Block, Keys, Queries, Shared, Softmax, swap_rows
+from jaxflash._ring_schedule import Schedule
+from jaxflash._variant import accumulator_dtype
+
+
+class Ring(NamedTuple):
+    schedule: Schedule
+    static: StaticOptions
+    heads_first: bool
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Needs:
+    scale: bool
+    slopes: bool
+    sinks: bool
+
+
+def _travel(
+    schedule: Schedule, keys: list[Keys], state: Any, visit: Callable[[Any, list[Keys], Any], Any]
+) -> Any:
+    """Folds `visit(state, visiting keys, shift)` over the steps."""
+    shifts = schedule.shifts
+    if not shifts:
+        return state
+
+    def step(carry: Any, shift: jax.Array) -> tuple[Any, None]:
+        visiting, state = carry
+        return (schedule.rotate(visiting, 1), visit(state, visiting, shift)), None
+
+    keys = schedule.rotate(keys, shifts[0])
+    if len(shifts) > 1:
+        all_but_last = jnp.arange(shifts[0], shifts[-1], dtype=jnp.int32)
+        (keys, state), _ = lax.scan(step, (keys, state), all_but_last)
+    return visit(state, keys, shifts[-1])
+
+
+def _blocks(
+    schedule: Schedule, queries: list[Queries], keys: list[Keys], shift: Any
+) -> Iterator[tuple[int, int, Block]]:
+    """Each pair of pieces. The kernels skip the tiles of those that the band hides."""
+    position = schedule.position()
+    query_starts = schedule.starts(position, schedule.query_length)
+    key_starts = schedule.starts((position - shift) % schedule.devices, schedule.key_length)
+    for i, query_start in enumerate(query_starts):
+        for j, key_start in enumerate(key_starts):
+            yield i, j, Block(queries[i], query_start, keys[j], key_start)
+
+
+def _outputs_and_stats(
+    ring: Ring, queries: list[Queries], keys: list[Keys], shared: Shared
+) -> list[tuple[jax.Array, jax.Array]]:
+    schedule, static, heads_first = ring
+
+    def visit(sums: list[Softmax], visiting: list[Keys], shift: Any) -> list[Softmax]:
+        sums = list(sums)
+        for i, _, block in _blocks(schedule, queries, visiting, shift):
+            out, stats = _primitives.forward(*block.call(shared, static, heads_first))
+            sums[i] = sums[i].add(out, stats, heads_first)
+        return sums
+
+    value = keys[0].value
+    starts = schedule.starts(schedule.position(), schedule.query_length)
+    sums = [
+        Softmax.start(piece.query, start, value.shape[-1], shared, heads_first)
+        for piece, start in zip(queries, starts, strict=True)
+    ]
+    return [x.finish(value.dtype, heads_first) for x in _travel(schedule, keys, sums, visit)]
+
+
+def _with_log_sum_exp(results: list[Any]) -> list[tuple[jax.Array, jax.Array]]:
+    return [(out, stats[..., 0] + stats[..., 1]) for out, stats in results]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attend(
+    ring: Ring, queries: list[Queries], keys: list[Keys], shared: Shared
+) -> list[tuple[jax.Array, jax.Array]]:
+    """For each piece of the queries: the output, and the log-sum-exp as (batch, heads, length)."""
+    return _with_log_sum_exp(_outputs_and_stats(ring, queries, keys, shared))
+
+
+def _forward(ring: Ring, *primals: Any) -> tuple[Any, Any]:
+    operands = jax.tree.map(lambda primal: primal.value, primals)
+    moves = jax.tree.map(lambda primal: primal.perturbed, primals[-1])
+    needs = _Needs(moves.scale, bool(moves.slopes), bool(moves.sinks))
+    results = _outputs_and_stats(ring, *operands)
+    return _with_log_sum_exp(results), (operands, results, needs)
+
+
+class _Sums(NamedTuple):
+    """Gradients so far, in the accumulator's dtype. Those of keys follow them one step behind."""
+
+    queries: list[jax.Array]  # without the factor `scale`
+    keys: list[Keys]
+    slopes: Any
+
+
+def _gradient_sums(ring: Ring, operands: Any, outcomes: list[Outcome], finds_slopes: bool) -> _Sums:
+    schedule, static, heads_first = ring
+    queries, keys, shared = operands
+    wanted = Wanted(scale=True, slopes=finds_slopes)  # with `scale`, dq comes unrounded
+
+    def visit(sums: _Sums, visiting: list[Keys], shift: Any) -> _Sums:
+        d_queries, d_slopes = list(sums.queries), sums.slopes
+        d_keys = schedule.rotate(sums.keys, 1) if len(schedule.shifts) > 1 else sums.keys
+        d_keys = list(d_keys)
+        for i, j, block in _blocks(schedule, queries, visiting, shift):
+            block_operands, variant = block.call(shared, static, heads_first)
+            found = _primitives.backward(block_operands, outcomes[i], variant, wanted)
+            d_queries[i] += found.query
+            d_keys[j] = jax.tree.map(
+                lambda x, y: x + y.astype(x.dtype), d_keys[j], Keys(found.key, found.value, None)
+            )
+            if finds_slopes:
+                d_slopes += found.slopes.sum(0)
+        return _Sums(d_queries, d_keys, d_slopes)
+
+    sums = _Sums(
+        [piece.query for piece in queries],
+        [piece._replace(ids=None) for piece in keys],
+        shared.slopes if finds_slopes else None,
+    )
+    sums = jax.tree.map(lambda x: jnp.zeros_like(x, accumulator_dtype(x.dtype)), sums)
+    return _travel(schedule, keys, sums, visit)
+
+
+def _backward(ring: Ring, saved: Any, cotangents: Any) -> tuple[Any, Any, Any]:
+    operands, results, needs = saved
+    queries, _, shared = operands
+    schedule, dtype = ring.schedule, queries[0].query.dtype
+    outcomes = []
+    for (out, stats), pair in zip(results, cotangents, strict=True):
+        d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in pair)
+        outcomes.append(Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse))
+    sums = _gradient_sums(ring, operands, outcomes, needs.slopes)
+
+    d_queries = [Queries((dq * shared.scale).astype(dtype), None) for dq in sums.queries]
+    d_keys = jax.tree.map(lambda x: x.astype(dtype), sums.keys)
+    d_keys = schedule.rotate(d_keys, -max(schedule.shifts, default=0))
+    d_shared = jax.tree.map(lambda _: None, shared)._replace(slopes=sums.slopes)
+    if needs.scale:
+        # A query past its length has gradient 0, and may hold NaN.
+        pairs = zip(sums.queries, queries, strict=True)
+        terms = (jnp.where(dq == 0, 0, dq * x.query.astype(dq.dtype)).sum() for dq, x in pairs)
+        d_shared = d_shared._replace(scale=sum(terms))
+    if needs.sinks:
+        terms = (_sink_gradient(shared.sinks, x, ring.heads_first) for x in outcomes)
+        d_shared = d_shared._replace(sinks=sum(terms))
+    return d_queries, d_keys, d_shared
+
+
+def _sink_gradient(sinks: jax.Array, outcome: Outcome, heads_first: bool) -> jax.Array:
+    """A sink is a key whose value is 0, so its score's gradient is -probability * delta."""
+    out, stats, d_out, d_lse = outcome
+    delta = swap_rows(jnp.sum(out.astype(stats.dtype) * d_out.astype(stats.dtype), -1), heads_first)
+    if d_lse is not None:
+        delta -= d_lse
+    row_max, log_sum = stats[..., 0], stats[..., 1]
+    terms = -jnp.exp(sinks[None, :, None] - row_max - log_sum) * delta
+    return jnp.where(log_sum == -jnp.inf, 0, terms).sum((0, 2))
+
+
+attend.defvjp(_forward, _backward, symbolic_zeros=True)

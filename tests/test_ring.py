@@ -1,0 +1,303 @@
+"""Ring attention, on four virtual CPU devices."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import ARRAYS, assert_accurate, make_step, options_of
+from compiling import quick_jit
+from jax import P
+from reference import random_array, random_problem
+
+import jaxflash
+from examples import ring_attention as example
+from jaxflash import _ring_schedule
+from jaxflash._variant import Sizes
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+NOT_OFFERED = "bias", "mask", "dropout_rate", "dropout_rng", "dropout_broadcast"
+PER_EXAMPLE = "query_seq_lengths", "key_value_seq_lengths", "query_offset"
+
+
+def mesh_of(kind=jax.sharding.AxisType.Auto, **sizes):
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    return jax.make_mesh((*sizes.values(),), (*sizes,), (kind,) * len(sizes), devices=devices)
+
+
+def over_mesh(mesh, tokens="ring", batch=None, heads=None):
+    """`ring_attention` as a function of whole arrays."""
+
+    def attention(**arguments):
+        is_heads_first = arguments.get("layout") == "BNTH"
+        rows = P(batch, heads, tokens) if is_heads_first else P(batch, tokens, heads)
+        specs = dict.fromkeys(("query", "key", "value"), rows) | {"segment_ids": P(batch, tokens)}
+        specs |= dict.fromkeys(PER_EXAMPLE, P(batch))
+        specs |= dict.fromkeys(("alibi_slopes", "sinks"), P(heads))
+        traced = {
+            name: x
+            for name, x in arguments.items()
+            if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+        }
+        return jax.shard_map(
+            lambda shards: jaxflash.ring_attention(**arguments | shards, axis_name=tokens),
+            mesh=mesh,
+            in_specs=({name: specs.get(name, P()) for name in traced},),
+            out_specs=rows,
+        )(traced)
+
+    return attention
+
+
+def step_of(problem, attention):
+    options = {name: x for name, x in options_of(problem).items() if name not in NOT_OFFERED}
+    return make_step(problem, attention, options)
+
+
+def run(problem, attention=None):
+    def in_layout(x):
+        return x.swapaxes(1, 2) if problem.layout == "BNTH" and np.ndim(x) > 2 else x
+
+    step, arguments = step_of(problem, attention or over_mesh(mesh_of(ring=4)))
+    arguments |= {name: in_layout(arguments[name]) for name in ARRAYS}
+    with jax.enable_x64(problem.query.dtype == np.float64):
+        return jax.tree.map(in_layout, jax.device_get(quick_jit(step)(arguments)))
+
+
+def problem_of(length=4 * 19, **options):
+    return random_problem(2, length, 4, 16, key_heads=2, value_size=8, **options)
+
+
+def documents(length):
+    """Documents that cross shards, one of them in two parts, and padding."""
+    ids = np.array([[0, 0, 1, 1, 1, 2, 2, -1], [3, 1, 1, 1, 1, -1, 3, 3]], np.int32)
+    return ids[:, np.arange(length) * 8 // length]
+
+
+PER_HEAD = dict(alibi_slopes=abs(random_array(4)) / 16, sinks=random_array(4, seed=2))
+
+CASES = {
+    "no mask, other keys": dict(key_length=4 * 11, with_residual=False, dtype=np.float16),
+    "causal, several tiles": dict(length=4 * 150, is_causal=True, reproducible=True),
+    "causal, odd length, every option": dict(
+        is_causal=True,
+        segment_ids=documents(4 * 19),
+        scale=np.array(-0.3, np.float32),
+        logits_soft_cap=3.0,
+        layout="BNTH",
+        dtype=np.float32,
+        **PER_HEAD,
+    ),
+    "causal, one token each": dict(length=4, is_causal=True, dtype=np.float64),
+    "window on both sides": dict(
+        local_window_size=(19, 1), segment_ids=(documents(4 * 19), documents(4 * 19)[::-1])
+    ),
+    "window within the keys before": dict(local_window_size=(30, 0), query_offset=-19),
+    "traced window and offsets": dict(
+        local_window_size=(np.array(25), np.array(3)), query_offset=np.array([-30, 41])
+    ),
+    "nothing visible": dict(local_window_size=2, query_offset=1000, sinks=PER_HEAD["sinks"]),
+    "no keys": dict(key_length=0, is_causal=True),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_results_and_gradients_are_those_of_the_whole_sequence(case):
+    problem = problem_of(**CASES[case])
+    assert_accurate(problem, run(problem))
+
+
+def test_what_lies_past_a_length_has_no_effect():
+    problem = problem_of(
+        key_length=4 * 24,
+        is_causal=True,
+        query_offset="end",
+        query_seq_lengths=np.array([30, 100], np.int32),
+        key_value_seq_lengths=np.array([85, 50], np.int32),
+        scale=np.array(0.2, np.float32),
+        sinks=PER_HEAD["sinks"],
+    )
+    queries, keys = (x[..., None, None] for x in problem.within_lengths())
+    used = dict(query=queries, d_output=queries, key=keys, value=keys)
+    spoiled = {
+        name: np.where(x, getattr(problem, name), np.array(np.nan, jnp.bfloat16))
+        for name, x in used.items()
+    }
+    assert_accurate(problem, run(dataclasses.replace(problem, **spoiled)))
+
+
+def test_huge_scores_keep_their_weights():
+    """At 2**30, a float32 log-sum-exp cannot tell how many keys a block has."""
+    problem = problem_of(dtype=np.float32, scale=2.0**26, local_window_size=(20, 0))
+    ones = dict(query=np.ones_like(problem.query), key=np.ones_like(problem.key))
+    problem = dataclasses.replace(problem, **ones)
+    results = run(problem)
+    assert_accurate(problem, {name: results[name] for name in ("output", "residual", "dv")})
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        dict(tokens=("y", "x"), is_causal=True),
+        dict(tokens=("x", "y"), local_window_size=(9, 0)),
+        dict(tokens="x", batch="y", query_offset=np.array([3, -5])),
+        dict(tokens="y", heads="x"),
+    ],
+    ids=["axes against the mesh's order", "two axes", "with batch", "with heads"],
+)
+def test_meshes_of_two_axes(axes):
+    options = dict(axes)
+    specs = [options.pop(name, None) for name in ("tokens", "batch", "heads")]
+    problem = problem_of(scale=np.array(0.3, np.float32), **PER_HEAD, **options)
+    assert_accurate(problem, run(problem, over_mesh(mesh_of(x=2, y=2), *specs)))
+
+
+def test_pmap_over_three_devices_with_vmap_for_the_batch():
+    problem = problem_of(length=3 * 7, is_causal=True)
+    step, arguments = step_of(problem, functools.partial(jaxflash.ring_attention, axis_name="ring"))
+    shards = jax.tree.map(lambda x: np.stack(np.split(x, 3, 1)), arguments)
+    results = jax.pmap(jax.vmap(step), "ring", devices=jax.devices("cpu")[:3])(shards)
+    assert_accurate(problem, jax.tree.map(lambda x: np.concatenate(np.array(x), 1), results))
+
+
+def training_step(devices=4, length=64, **options):
+    """Traced, with `length` tokens on each device."""
+    mesh = mesh_of(ring=devices)
+
+    def step(*operands):
+        def attend(query, key, value):
+            return over_mesh(mesh)(query=query, key=key, value=value, **options)
+
+        out, pullback = jax.vjp(attend, *operands)
+        return out, pullback(out)
+
+    sharding = jax.NamedSharding(mesh, P(None, "ring"))
+    x = jax.ShapeDtypeStruct((2, devices * length, 2, 64), jnp.bfloat16, sharding=sharding)
+    return quick_jit(step).trace(x, x, x)
+
+
+def test_devices_only_pass_shards_on_and_memory_does_not_grow_with_their_number():
+    small, large = (training_step(n, 1024, is_causal=True).lower().compile() for n in (3, 4))
+    text = large.as_text()
+    assert "collective-permute" in text
+    assert not re.search("all-gather|all-to-all|all-reduce", text)
+    assert not re.search(r"[\[,]4096[\],]", text)
+    small_bytes, large_bytes = (x.memory_analysis().temp_size_in_bytes for x in (small, large))
+    block_of_keys = 2 * 1024 * 2 * 64 * 2
+    assert large_bytes < small_bytes + block_of_keys / 2
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def loops(**options):
+    return [x for x in equations(training_step(**options).jaxpr) if x.primitive.name == "scan"]
+
+
+def test_within_a_step_transfers_and_kernels_do_not_wait_for_each_other():
+    forward, backward = loops(is_causal=True)
+    for loop, transfers in ((forward, 4), (backward, 8)):
+        made_by, seen = {}, []
+        for equation in loop.params["jaxpr"].eqns:
+            before = set().union(*(made_by.get(id(x), ()) for x in equation.invars))
+            name = equation.primitive.name
+            own = {name} if name == "ppermute" or name.startswith("jaxflash") else set()
+            assert not (own and before), f"{name} waits for {before}"
+            made_by |= {id(x): before | own for x in equation.outvars}
+            seen += own
+        assert (seen.count("ppermute"), len(seen)) == (transfers, transfers + 4)
+
+
+@pytest.mark.parametrize(("left", "steps"), [(0, 1), (64, 2), (65, 3), (None, 4)])
+def test_steps_that_a_window_hides_are_not_run(left, steps):
+    """The last step of each pass follows its loop."""
+    found = [x.params["length"] + 1 for x in loops(is_causal=True, local_window_size=(left, None))]
+    assert found == ([steps, steps] if steps > 1 else [])
+
+
+def visible_scores(devices, query_length, key_length, left, right, offset=0):
+    """How many the schedule gives each device at each step, and how many there are in all."""
+    sizes = Sizes((2,), 2, 2, query_length, key_length, 8, 8)
+    reach = _ring_schedule.Reach(left, right, offset, offset)
+    schedule = _ring_schedule.plan(("ring",), devices, sizes, reach)
+    queries, keys = np.indices((devices * query_length, devices * key_length))
+    visible = (queries + offset - left <= keys) & (keys <= queries + offset + right)
+
+    def tokens(device, length):
+        counts = (length // 2, length - length // 2) if schedule.is_mirrored else (length,)
+        pieces = zip(schedule.starts(device % devices, length), counts, strict=True)
+        return np.concatenate([start + np.arange(count) for start, count in pieces])
+
+    counts = [
+        visible[tokens(device, query_length)][:, tokens(device - shift, key_length)].sum()
+        for shift in schedule.shifts
+        for device in range(devices)
+    ]
+    return np.reshape(counts, (-1, devices)), visible.sum()
+
+
+@pytest.mark.parametrize("devices", [2, 3, 4, 8])
+@pytest.mark.parametrize("length", [32, 33])
+def test_causal_work_is_balanced_at_every_step(devices, length):
+    counts, total = visible_scores(devices, length, length, math.inf, 0)
+    assert counts.sum() == total
+    one_row = length * (length % 2)
+    assert (np.ptp(counts, axis=1) <= one_row).all()
+
+
+def test_schedules_cover_every_visible_score_once_and_neither_start_nor_end_idle():
+    sides = -4, 0, 1, 3, 4, 7, math.inf
+    for case in itertools.product((1, 2, 5), (1, 3), (3, 4), sides, sides, (-7, 0, 2)):
+        counts, total = visible_scores(*case)
+        assert counts.sum() == total, case
+        if 0 < len(counts) < case[0]:
+            assert counts[0].any() and counts[-1].any(), case
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
+def test_it_lowers_for_cuda(monkeypatch):
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+    text = training_step(length=512, is_causal=True).lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call @jaxflash_cuda_launch" in text
+    assert "collective_permute" in text
+    assert "jaxflash_cpu" not in text
+
+
+@pytest.mark.parametrize(
+    ("axis_name", "message"),
+    [
+        ("rung", "'rung', but no such axis"),
+        (None, "None, but no such axis"),
+        ((), r"\(\), but must name one or more"),
+        (["ring"], r"\['ring'\], but must name"),
+        (("ring", "ring"), ".* different axes"),
+    ],
+)
+def test_a_wrong_axis_name_is_named(axis_name, message):
+    x = np.zeros((4, 2, 8, 2, 8), np.float32)
+    attend = functools.partial(jaxflash.ring_attention, axis_name=axis_name)
+    with pytest.raises(ValueError, match=f"`axis_name` is {message}.*inside `jax.shard_map`"):
+        jax.vmap(attend, axis_name="ring")(x, x, x)
+
+
+def test_a_sequence_too_long_in_all_is_refused():
+    with pytest.raises(ValueError, match="`query` has length 268435456 on each of 4 devices"):
+        training_step(length=2**28)
+
+
+def test_the_example_agrees_with_one_device(capsys):
+    errors = example.main(["--length=24", "--heads=2", "--head-size=16"])
+    assert list(errors) == ["output", "dq", "dk", "dv"]
+    assert max(errors.values()) < example.TOLERANCE
+    assert f"{24 * jax.device_count()} tokens" in capsys.readouterr().out
