@@ -71,7 +71,7 @@ class Schedule:
         return self._send(arrays, np.arange(self.devices)[::-1])
 
     def _send(self, arrays: Any, destinations: np.ndarray) -> Any:
-        # ppermute numbers devices in the mesh's order of axes, whatever order it is given.
+        # ppermute takes axes only in the mesh's order, so devices are renumbered to match.
         mesh_axes = jax.sharding.get_abstract_mesh().axis_names
         axes = tuple(sorted(self.axes, key=lambda x: mesh_axes.index(x) if x in mesh_axes else -1))
         numbers = np.arange(self.devices).reshape([lax.axis_size(x) for x in axes])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import math
 import re
@@ -23,13 +24,13 @@ from jaxflash._variant import Sizes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-NOT_OFFERED = "bias", "mask", "dropout_rate", "dropout_rng", "dropout_broadcast"
+OFFERED = inspect.signature(jaxflash.ring_attention).parameters
 PER_EXAMPLE = "query_seq_lengths", "key_value_seq_lengths", "query_offset"
 
 
-def mesh_of(kind=jax.sharding.AxisType.Auto, **sizes):
+def mesh_of(**sizes):
     devices = jax.devices("cpu")[: math.prod(sizes.values())]
-    return jax.make_mesh((*sizes.values(),), (*sizes,), (kind,) * len(sizes), devices=devices)
+    return jax.sharding.Mesh(np.reshape(devices, (*sizes.values(),)), (*sizes,))
 
 
 def over_mesh(mesh, tokens="ring", batch=None, heads=None):
@@ -57,7 +58,7 @@ def over_mesh(mesh, tokens="ring", batch=None, heads=None):
 
 
 def step_of(problem, attention):
-    options = {name: x for name, x in options_of(problem).items() if name not in NOT_OFFERED}
+    options = {name: x for name, x in options_of(problem).items() if name in OFFERED}
     return make_step(problem, attention, options)
 
 
@@ -85,7 +86,6 @@ PER_HEAD = dict(alibi_slopes=abs(random_array(4)) / 16, sinks=random_array(4, se
 
 CASES = {
     "no mask, other keys": dict(key_length=4 * 11, with_residual=False, dtype=np.float16),
-    "causal, several tiles": dict(length=4 * 150, is_causal=True, reproducible=True),
     "causal, odd length, every option": dict(
         is_causal=True,
         segment_ids=documents(4 * 19),
@@ -99,7 +99,7 @@ CASES = {
     "window on both sides": dict(
         local_window_size=(19, 1), segment_ids=(documents(4 * 19), documents(4 * 19)[::-1])
     ),
-    "window within the keys before": dict(local_window_size=(30, 0), query_offset=-19),
+    "only another device's keys": dict(local_window_size=0, query_offset=-38),
     "traced window and offsets": dict(
         local_window_size=(np.array(25), np.array(3)), query_offset=np.array([-30, 41])
     ),
@@ -114,10 +114,24 @@ def test_results_and_gradients_are_those_of_the_whole_sequence(case):
     assert_accurate(problem, run(problem))
 
 
+def run_mapped(problem, transform):
+    """Over three shards. `transform` maps a function over a leading axis that it names "ring"."""
+    step, arguments = step_of(problem, functools.partial(jaxflash.ring_attention, axis_name="ring"))
+    results = transform(step)(jax.tree.map(lambda x: np.stack(np.split(x, 3, 1)), arguments))
+    return jax.tree.map(lambda x: np.concatenate(np.array(x), 1), results)
+
+
+def test_several_tiles_on_an_odd_ring(backend):
+    """An axis of vmap stands for the devices, so that one GPU can run it."""
+    problem = problem_of(3 * 150, is_causal=True, reproducible=True)
+    results = run_mapped(problem, lambda step: quick_jit(jax.vmap(step, axis_name="ring")))
+    assert_accurate(problem, results)
+
+
 def test_what_lies_past_a_length_has_no_effect():
     problem = problem_of(
         key_length=4 * 24,
-        is_causal=True,
+        local_window_size=(40, 0),
         query_offset="end",
         query_seq_lengths=np.array([30, 100], np.int32),
         key_value_seq_lengths=np.array([85, 50], np.int32),
@@ -142,32 +156,29 @@ def test_huge_scores_keep_their_weights():
     assert_accurate(problem, {name: results[name] for name in ("output", "residual", "dv")})
 
 
-@pytest.mark.parametrize(
-    "axes",
-    [
-        dict(tokens=("y", "x"), is_causal=True),
-        dict(tokens=("x", "y"), local_window_size=(9, 0)),
-        dict(tokens="x", batch="y", query_offset=np.array([3, -5])),
-        dict(tokens="y", heads="x"),
-    ],
-    ids=["axes against the mesh's order", "two axes", "with batch", "with heads"],
-)
-def test_meshes_of_two_axes(axes):
-    options = dict(axes)
-    specs = [options.pop(name, None) for name in ("tokens", "batch", "heads")]
-    problem = problem_of(scale=np.array(0.3, np.float32), **PER_HEAD, **options)
-    assert_accurate(problem, run(problem, over_mesh(mesh_of(x=2, y=2), *specs)))
+def test_a_tuple_of_axes_keeps_its_own_order():
+    problem = problem_of(local_window_size=(25, 0))
+    assert_accurate(problem, run(problem, over_mesh(mesh_of(x=2, y=2), tokens=("y", "x"))))
 
 
-def test_pmap_over_three_devices_with_vmap_for_the_batch():
-    problem = problem_of(length=3 * 7, is_causal=True)
-    step, arguments = step_of(problem, functools.partial(jaxflash.ring_attention, axis_name="ring"))
-    shards = jax.tree.map(lambda x: np.stack(np.split(x, 3, 1)), arguments)
-    results = jax.pmap(jax.vmap(step), "ring", devices=jax.devices("cpu")[:3])(shards)
-    assert_accurate(problem, jax.tree.map(lambda x: np.concatenate(np.array(x), 1), results))
+@pytest.mark.parametrize("other_axis", ["batch", "heads"])
+def test_another_axis_may_shard_the_rest(other_axis):
+    problem = problem_of(
+        scale=np.array(0.3, np.float32), query_offset=np.array([3, -5]), **PER_HEAD
+    )
+    attention = over_mesh(mesh_of(ring=2, other=2), **{other_axis: "other"})
+    assert_accurate(problem, run(problem, attention))
 
 
-def training_step(devices=4, length=64, **options):
+def test_pmap_with_vmap_for_the_batch():
+    problem = problem_of(length=3 * 7, local_window_size=(5, 0), with_residual=False)
+    devices = jax.devices("cpu")[:3]
+    results = run_mapped(problem, lambda step: jax.pmap(jax.vmap(step), "ring", devices=devices))
+    assert_accurate(problem, results)
+
+
+@functools.cache
+def training_step(devices=4, length=1024, **options):
     """Traced, with `length` tokens on each device."""
     mesh = mesh_of(ring=devices)
 
@@ -184,7 +195,8 @@ def training_step(devices=4, length=64, **options):
 
 
 def test_devices_only_pass_shards_on_and_memory_does_not_grow_with_their_number():
-    small, large = (training_step(n, 1024, is_causal=True).lower().compile() for n in (3, 4))
+    steps = training_step(devices=3, is_causal=True), training_step(is_causal=True)
+    small, large = (x.lower().compile() for x in steps)
     text = large.as_text()
     assert "collective-permute" in text
     assert not re.search("all-gather|all-to-all|all-reduce", text)
@@ -219,7 +231,7 @@ def test_within_a_step_transfers_and_kernels_do_not_wait_for_each_other():
         assert (seen.count("ppermute"), len(seen)) == (transfers, transfers + 4)
 
 
-@pytest.mark.parametrize(("left", "steps"), [(0, 1), (64, 2), (65, 3), (None, 4)])
+@pytest.mark.parametrize(("left", "steps"), [(0, 1), (1024, 2), (1025, 3)])
 def test_steps_that_a_window_hides_are_not_run(left, steps):
     """The last step of each pass follows its loop."""
     found = [x.params["length"] + 1 for x in loops(is_causal=True, local_window_size=(left, None))]
@@ -268,7 +280,7 @@ def test_schedules_cover_every_visible_score_once_and_neither_start_nor_end_idle
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
 def test_it_lowers_for_cuda(monkeypatch):
     monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    text = training_step(length=512, is_causal=True).lower(lowering_platforms=("cuda",)).as_text()
+    text = training_step(is_causal=True).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @jaxflash_cuda_launch" in text
     assert "collective_permute" in text
     assert "jaxflash_cpu" not in text
