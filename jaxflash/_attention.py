@@ -37,6 +37,7 @@ def dot_product_attention(
     dropout_broadcast: bool = False,
     layout: Literal["BTNH", "BNTH"] = "BTNH",
     reproducible: bool = False,
+    forward_mode: bool = False,
 ) -> Any:
     """Computes softmax(scores) @ value for each head, in memory linear in length.
 
@@ -48,7 +49,8 @@ def dot_product_attention(
 
     Args:
       query: (batch, query length, heads, dim); the batch axis is optional. float16 or bfloat16,
-        and on a CPU also float32 or float64. Head sizes go from 1 to 256.
+        and on a CPU or with `implementation="xla"` also float32 or float64. Head sizes go from 1
+        to 256.
       key: (batch, key length, key heads, dim). Key heads must divide query heads: query head n
         reads key head n // (heads / key heads).
       value: (batch, key length, key heads, value dim).
@@ -63,7 +65,8 @@ def dot_product_attention(
       local_window_size: (left, right), or one integer for both. A query sees keys p - left to
         p + right, both included. None leaves a side open.
       return_residual: also return each row's log-sum-exp. Static.
-      implementation: accepted as in `jax.nn.dot_product_attention`. Every value runs our kernels.
+      implementation: None and "cudnn" run jaxflash's kernels. "xla" runs plain JAX on blocks of
+        queries: slower, but on any device and in any of the four dtypes. Static.
       query_offset: the position of the first query among the keys: an int, a (batch,) integer
         array, or "end", which lines each example's last query up with its last key.
       segment_ids: (batch, length) integers, or a (query, key) pair of them. A query sees the keys
@@ -77,6 +80,8 @@ def dot_product_attention(
       layout: "BNTH" puts heads before length in query, key, value and the results. Static.
       reproducible: add up gradients in a fixed order, so that they have the same bits on every
         run. The output always does. Static.
+      forward_mode: allow `jax.jvp` and `jax.jacfwd` of the kernels. Reverse mode stays fused, and
+        derivatives of a gradient work without it. Static.
 
     Returns:
       The output, shaped like `query` but for the value's head size, in its dtype. With
@@ -93,7 +98,6 @@ def dot_product_attention(
       [2.0, 3.0, 4.0]
     """
     _checks.check_layout(layout)
-    _checks.check_implementation(implementation)
     sizes = _checks.check_padded(layout, query, key, value)
     options, static = _options.check(
         sizes,
@@ -114,6 +118,8 @@ def dot_product_attention(
         dropout_rng=dropout_rng,
         dropout_broadcast=dropout_broadcast,
         reproducible=reproducible,
+        implementation=implementation,
+        forward_mode=forward_mode,
     )
     given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
     remedy = f"Pass an integer array of shape ({sizes.batch},)."

@@ -1,4 +1,4 @@
-"""Turns checked options into the operands of one fused call."""
+"""Turns checked options into the operands of one call, and picks its route."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import _patterns, _sequences
-from jaxflash._gradients import attend
+from jaxflash import _gradients, _patterns, _sequences, _tangents
 from jaxflash._operands import Operands, Sides
 from jaxflash._options import Options, StaticOptions
+from jaxflash._tiled import passes
 from jaxflash._values import with_rank
 from jaxflash._variant import Sizes, Variant, accumulator_dtype
 
@@ -62,8 +62,17 @@ def call(
     sides = jax.tree.map(place, sides._replace(patterns=mask.operands))
     table = _sequences.table(queries, keys, offset, mask.windows, is_packed)[:, None, None]
     sides = sides._replace(sequences=table[None] if is_packed else table[:, None])
-    out, lse = attend(variant, _vary_alike(Operands(query, key, value, sides)))
+    out, lse = _attend(variant, _vary_alike(Operands(query, key, value, sides)), static)
     return out, lse if heads_first else lse.swapaxes(1, 2)
+
+
+def _attend(
+    variant: Variant, operands: Operands, static: StaticOptions
+) -> tuple[jax.Array, jax.Array]:
+    if static.is_tiled:
+        out, stats = _gradients.name_results(*passes.forward(operands, variant))
+        return out, _gradients.log_sum_exp(stats)
+    return (_tangents.attend if static.forward_mode else _gradients.attend)(variant, operands)
 
 
 def _score_sides(

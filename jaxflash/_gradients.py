@@ -1,4 +1,4 @@
-"""The custom_vjp over the two primitives."""
+"""Reverse mode: the custom_vjp over the two primitives."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,70 +6,100 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jaxflash import _primitives
-from jaxflash._operands import Operands, Outcome, Wanted
+from jaxflash import _lowering, _primitives
+from jaxflash._operands import Operands, Outcome, Sides, Wanted
 from jaxflash._variant import Variant
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _Needs:
+class Needs:
     from_kernels: Wanted
     sinks: bool
 
+    @classmethod
+    def of(cls, moves: Sides) -> "Needs":
+        """`moves` is true for each side that needs a gradient."""
+        wanted = Wanted(bool(moves.scale), bool(moves.bias), bool(moves.slopes))
+        return cls(wanted, bool(moves.sinks))
 
-def _log_sum_exp(stats: jax.Array) -> jax.Array:
+
+def log_sum_exp(stats: jax.Array) -> jax.Array:
     return stats[..., 0] + stats[..., 1]
+
+
+def name_results(out: jax.Array, stats: jax.Array) -> list[jax.Array]:
+    """The names are public: a `jax.checkpoint` policy that saves both spares a second forward."""
+    return [checkpoint_name(out, "jaxflash_output"), checkpoint_name(stats, "jaxflash_stats")]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend(variant: Variant, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """The output, and the log-sum-exp shaped (batch, heads, length)."""
     out, stats = _primitives.forward(operands, variant)
-    return out, _log_sum_exp(stats)
+    return out, log_sum_exp(stats)
 
 
 def _forward(variant: Variant, primals: Any) -> tuple[Any, Any]:
     operands = jax.tree.map(lambda primal: primal.value, primals)
-    moves = jax.tree.map(lambda primal: primal.perturbed, primals.sides)
-    needs = _Needs(Wanted(moves.scale, bool(moves.bias), bool(moves.slopes)), bool(moves.sinks))
-    out, stats = _primitives.forward(operands, variant)
-    return (out, _log_sum_exp(stats)), (operands, out, stats, needs)
+    needs = Needs.of(jax.tree.map(lambda primal: primal.perturbed, primals.sides))
+    out, stats = name_results(*_primitives.forward(operands, variant))
+    return (out, log_sum_exp(stats)), (operands, out, stats, needs)
 
 
 def _backward(variant: Variant, saved: Any, cotangents: Any) -> tuple[Operands]:
     operands, out, stats, needs = saved
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     outcome = Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
-    dq, dk, dv, d_bias, d_slopes = _primitives.backward(
-        operands, outcome, variant, needs.from_kernels
-    )
+    return (pull_back(operands, outcome, variant, needs),)
+
+
+def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Needs) -> Operands:
+    """The operands' gradients, or None, for any batch axes. Second derivatives run through it."""
     query, _, _, sides = operands
-    d_sides = jax.tree.map(lambda _: None, sides)._replace(bias=d_bias)
-    if needs.from_kernels.scale:
+    wanted = needs.from_kernels
+    if wanted.bias:
+        bias = _lowering.spread_side(sides.bias, query.shape[:-3])
+        operands = operands._replace(sides=sides._replace(bias=bias))
+    dq, dk, dv, d_bias, d_slopes = _primitives.backward(operands, outcome, variant, wanted)
+    d_sides = jax.tree.map(lambda _: None, sides)
+    if wanted.bias:
+        d_sides = d_sides._replace(bias=_sum_like(d_bias, sides.bias))
+    if wanted.scale:
         # A query past its length has gradient 0, and may hold NaN.
-        d_scale = jnp.sum(jnp.where(dq == 0, 0, dq * query.astype(dq.dtype)))
-        d_sides = d_sides._replace(scale=d_scale.reshape(sides.scale.shape))
-        dq = (dq * sides.scale.reshape(())).astype(query.dtype)
-    if needs.from_kernels.slopes:
-        d_sides = d_sides._replace(slopes=d_slopes.sum(0).reshape(sides.slopes.shape))
+        terms = dq * jnp.where(jnp.isfinite(query), query, 0).astype(dq.dtype)
+        d_sides = d_sides._replace(scale=_sum_like(terms[..., None], sides.scale))
+        dq = (dq * sides.scale[..., 0]).astype(query.dtype)
+    if wanted.slopes:
+        d_sides = d_sides._replace(
+            slopes=_sum_like(d_slopes[..., None, :, None, None], sides.slopes)
+        )
     if needs.sinks:
         d_sides = d_sides._replace(sinks=_sink_gradient(sides.sinks, outcome, variant))
-    return (Operands(dq, dk, dv, d_sides),)
+    return Operands(dq, dk, dv, d_sides)
+
+
+def _sum_like(terms: jax.Array, side: jax.Array) -> jax.Array:
+    shared = [axis for axis, size in enumerate(side.shape) if size != terms.shape[axis]]
+    return terms.sum(shared, keepdims=True) if shared else terms
 
 
 def _sink_gradient(sinks: jax.Array, outcome: Outcome, variant: Variant) -> jax.Array:
     """A sink is a key whose value is 0, so its score's gradient is -probability * delta."""
     out, stats, d_out, d_lse = outcome
     delta = jnp.sum(out.astype(stats.dtype) * d_out.astype(stats.dtype), -1)
-    delta = delta if variant.heads_first else delta.swapaxes(1, 2)
+    delta = delta if variant.heads_first else delta.swapaxes(-2, -1)
     if d_lse is not None:
         delta -= d_lse
     row_max, log_sum = stats[..., 0], stats[..., 1]
-    terms = -jnp.exp(sinks.reshape(1, -1, 1) - row_max - log_sum) * delta
-    return jnp.where(log_sum == -jnp.inf, 0, terms).sum((0, 2)).reshape(sinks.shape)
+    # Each factor is masked, or an empty row's NaN would reach the derivatives of the other.
+    is_empty = log_sum == -jnp.inf
+    probs = jnp.exp(jnp.where(is_empty, -jnp.inf, sinks[..., 0, :, :, 0] - row_max - log_sum))
+    terms = -probs * jnp.where(is_empty, 0, delta)
+    return _sum_like(terms[..., None, :, :, None], sinks)
 
 
 attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -22,12 +22,15 @@ from jaxflash._variant import Variant
 BACK_ENDS: dict[str, ModuleType] = {"cpu": _cpu, "cuda": _cuda}
 
 
-def _flatten_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
+def spread_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
     """Runs of examples can share an entry, so only broadcast axes before a full one are copied."""
-    leading, inner = side.shape[:-3], side.shape[-3:]
-    spanned = max((axis + 1 for axis, size in enumerate(leading) if size > 1), default=0)
-    entries = examples[:spanned] + leading[spanned:]
-    return jnp.broadcast_to(side, entries + inner).reshape(math.prod(entries), *inner)
+    spanned = max((axis + 1 for axis, size in enumerate(side.shape[:-3]) if size > 1), default=0)
+    return jnp.broadcast_to(side, examples[:spanned] + side.shape[spanned:])
+
+
+def _flatten_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
+    side = spread_side(side, examples)
+    return side.reshape(math.prod(side.shape[:-3]), *side.shape[-3:])
 
 
 def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, **rest: Any) -> Any:
@@ -58,5 +61,5 @@ def lower_backward(back_end: ModuleType, ctx: Any, *values: Any, **params: Any) 
 def refuse_platform(ctx: Any, *values: Any, **params: Any) -> Any:
     raise NotImplementedError(
         f"jaxflash has no kernels for the platform {', '.join(ctx.module_context.platforms)}. "
-        "Run on a CPU or an NVIDIA Hopper GPU, or use `jax.nn.dot_product_attention` there."
+        'Run on a CPU or an NVIDIA Hopper GPU, or pass `implementation="xla"`.'
     )

@@ -31,6 +31,8 @@ class StaticOptions(NamedTuple):
     dropout_broadcast: bool
     reproducible: bool
     return_residual: bool
+    forward_mode: bool = False
+    is_tiled: bool = False  # plain JAX in place of the kernels
 
 
 def check(
@@ -40,6 +42,8 @@ def check(
     *,
     bias: Any = None,
     segment_ids: Any = None,
+    implementation: Any = None,
+    forward_mode: Any = False,
     mask: Any,
     scale: Any,
     is_causal: Any,
@@ -58,7 +62,9 @@ def check(
         dropout_broadcast=dropout_broadcast,
         reproducible=reproducible,
         return_residual=return_residual,
+        forward_mode=forward_mode,
     )
+    _checks.check_implementation(implementation)
     _checks.check_flags(is_causal=is_causal, **flags)
     scores = examples, sizes.heads, sizes.query_length, sizes.key_length
     rate = _dropout_rate(dropout_rate)
@@ -71,7 +77,12 @@ def check(
         sinks=_per_head("sinks", sinks, sizes.heads),
         dropout_rng=_dropout_rng(dropout_rng, rate) if rate else None,
     )
-    return options, StaticOptions(_soft_cap(logits_soft_cap), rate, *map(bool, flags.values()))
+    return options, StaticOptions(
+        soft_cap=_soft_cap(logits_soft_cap),
+        dropout_rate=rate,
+        is_tiled=implementation == "xla",
+        **{name: bool(flag) for name, flag in flags.items()},
+    )
 
 
 def _scale(scale: Any, dtype: Any) -> Any:

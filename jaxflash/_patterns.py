@@ -15,7 +15,7 @@ from jaxflash._values import with_rank
 from jaxflash._variant import PatternNode
 
 MAX_OPERANDS = 16  # kMaxPatterns in params.h
-_GROUP = 16  # Segments::kGroup
+SEGMENT_GROUP = 16  # Segments::kGroup
 
 
 class SplitMask(NamedTuple):
@@ -78,12 +78,12 @@ def _pack_bits(mask: jax.Array) -> jax.Array:
 def _segment_groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
     pair = _as_int32_ids([with_rank(ids, 2) for ids in (query_ids, key_ids)])
     batch = max(ids.shape[0] for ids in pair)
-    groups = -(-max(ids.shape[1] for ids in pair) // _GROUP)
+    groups = -(-max(ids.shape[1] for ids in pair) // SEGMENT_GROUP)
     columns = []
     for ids, padding in zip(pair, (-1, -2), strict=True):
-        ids = jnp.pad(ids, [(0, 0), (0, groups * _GROUP - ids.shape[1])], mode="edge")
-        ids = jnp.where(ids < 0, padding, ids).reshape(-1, groups, _GROUP)
-        ids = jnp.broadcast_to(ids, (batch, groups, _GROUP))
+        ids = jnp.pad(ids, [(0, 0), (0, groups * SEGMENT_GROUP - ids.shape[1])], mode="edge")
+        ids = jnp.where(ids < 0, padding, ids).reshape(-1, groups, SEGMENT_GROUP)
+        ids = jnp.broadcast_to(ids, (batch, groups, SEGMENT_GROUP))
         hashes = jnp.where(ids < 0, 0, jnp.int32(1) << (ids % 31))
         summary = [
             jnp.where(ids < 0, np.iinfo(np.int32).max, ids).min(-1),

@@ -1,6 +1,7 @@
 """The forward and backward primitives, with their shape and batching rules.
 
 Operands have any number of leading batch axes, and vmap prepends one.
+_tangents.py has the JVP rules.
 
   forward:  (Operands,) -> out, stats
   backward: (Operands, Outcome) -> Gradients
@@ -12,7 +13,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from jaxflash import _lowering
@@ -51,17 +52,24 @@ def _backward_types(*types: Any, tree: Any, variant: Variant, wanted: Wanted) ->
     return jax.tree.leaves(gradients)
 
 
+def _broadcasting_sides(indices: Any, wanted: Wanted | None = None, **params: Any) -> list[int]:
+    """Side operands broadcast, but for a bias whose gradient each item needs for itself."""
+    sides = indices[0].sides
+    return jax.tree.leaves(sides._replace(bias=None) if wanted and wanted.bias else sides)
+
+
 def _batch(
-    primitive: Primitive, axis: Any, leaves: Sequence[Any], dims: Sequence[Any], **params: Any
+    primitive: Primitive,
+    find_broadcasting: Callable[..., list[int]],
+    axis: Any,
+    leaves: Sequence[Any],
+    dims: Sequence[Any],
+    **params: Any,
 ) -> tuple[list[Any], list[int | None]]:
     if all(dim is None for dim in dims):
         results = primitive.bind(*leaves, **params)
         return results, [None] * len(results)
-    # Side operands broadcast, but for a bias whose gradient each item needs for itself.
-    sides = params["tree"].unflatten(range(len(leaves)))[0].sides
-    if params.get("wanted", Wanted()).bias:
-        sides = sides._replace(bias=None)
-    broadcasting = jax.tree.leaves(sides)
+    broadcasting = find_broadcasting(params["tree"].unflatten(range(len(leaves))), **params)
     leaves = [
         x[None]
         if dim is None and index in broadcasting
@@ -72,14 +80,10 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _refuse_second_derivative(*_: Any, **params: Any) -> Any:
-    raise NotImplementedError(
-        "jaxflash's attention has first derivatives in reverse mode only. "
-        "For higher derivatives, use `jax.nn.dot_product_attention`."
-    )
-
-
-def _define(name: str, types: Callable[..., Any], lower: Callable[..., Any]) -> Primitive:
+def define(
+    name: str, types: Callable[..., Any], find_broadcasting: Callable[..., list[int]]
+) -> Primitive:
+    """`find_broadcasting` picks, from a tree of the operands' indices, those vmap need not copy."""
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
@@ -93,25 +97,31 @@ def _define(name: str, types: Callable[..., Any], lower: Callable[..., Any]) -> 
             return compiled(tuple(params.items()), *leaves)
 
     primitive.def_impl(run_eagerly)
-    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
-    ad.primitive_jvps[primitive] = _refuse_second_derivative
+    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive, find_broadcasting)
+    return primitive
+
+
+def _define_fused(name: str, types: Callable[..., Any], lower: Callable[..., Any]) -> Primitive:
+    primitive = define(name, types, _broadcasting_sides)
     mlir.register_lowering(primitive, _lowering.refuse_platform)
     for platform, back_end in _lowering.BACK_ENDS.items():
         mlir.register_lowering(primitive, partial(lower, back_end), platform=platform)
     return primitive
 
 
-_forward_p = _define("jaxflash_forward", _forward_types, _lowering.lower_forward)
-_backward_p = _define("jaxflash_backward", _backward_types, _lowering.lower_backward)
+forward_p: Primitive = _define_fused("jaxflash_forward", _forward_types, _lowering.lower_forward)
+backward_p: Primitive = _define_fused(
+    "jaxflash_backward", _backward_types, _lowering.lower_backward
+)
 
 
 def forward(operands: Operands, variant: Variant) -> list[jax.Array]:
     leaves, tree = jax.tree.flatten((operands,))
-    return _forward_p.bind(*leaves, tree=tree, variant=variant)
+    return forward_p.bind(*leaves, tree=tree, variant=variant)
 
 
 def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wanted) -> Gradients:
     leaves, tree = jax.tree.flatten((operands, outcome))
-    results = iter(_backward_p.bind(*leaves, tree=tree, variant=variant, wanted=wanted))
+    results = iter(backward_p.bind(*leaves, tree=tree, variant=variant, wanted=wanted))
     present = True, True, True, wanted.bias, wanted.slopes
     return Gradients(*(next(results) if is_present else None for is_present in present))

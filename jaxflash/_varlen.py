@@ -24,6 +24,7 @@ def varlen_attention(
     is_causal: bool = False,
     local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     return_residual: bool = False,
+    implementation: Literal["xla", "cudnn"] | None = None,
     query_offset: ArrayLike | Literal["end"] = "end",
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
@@ -32,6 +33,7 @@ def varlen_attention(
     dropout_rng: ArrayLike | None = None,
     dropout_broadcast: bool = False,
     reproducible: bool = False,
+    forward_mode: bool = False,
 ) -> Any:
     """Attention within each of several sequences whose tokens lie end to end.
 
@@ -87,6 +89,8 @@ def varlen_attention(
         dropout_rng=dropout_rng,
         dropout_broadcast=dropout_broadcast,
         reproducible=reproducible,
+        implementation=implementation,
+        forward_mode=forward_mode,
     )
     return _attention([query, key, value], offsets, options, static)
 

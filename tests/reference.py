@@ -47,6 +47,7 @@ class Problem:
     dropout_rate: float = 0.0
     dropout_rng: np.ndarray | None = None
     dropout_broadcast: bool = False
+    implementation: str | None = None
     constant: tuple[str, ...] = ()
     spare_rows: tuple[int, int] | None = None
 

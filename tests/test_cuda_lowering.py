@@ -4,12 +4,14 @@ import dataclasses
 import math
 import re
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxflash
+from jaxflash._cuda import device
 from jaxflash._jit import build, cache, nvrtc, source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
@@ -79,7 +81,9 @@ def test_new_shapes_and_scales_reuse_the_kernel(tmp_path, monkeypatch):
 
 
 def test_float32_is_refused_with_a_remedy():
-    with pytest.raises(TypeError, match=r"`query` has dtype float32.*astype\(jnp.bfloat16\)"):
+    with pytest.raises(
+        TypeError, match=r'`query` has dtype float32.*astype\(jnp.bfloat16\).*"xla"'
+    ):
         lower((1, 8, 1, 8), dtype=jnp.float32)
 
 
@@ -94,10 +98,18 @@ def test_another_architecture_is_refused(monkeypatch):
         lower((1, 8, 1, 8))
 
 
+def test_an_older_gpu_is_refused(monkeypatch):
+    monkeypatch.delenv("JAXFLASH_ARCH")
+    ampere = SimpleNamespace(device_kind="A100", compute_capability="8.0")
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [ampere])
+    with pytest.raises(NotImplementedError, match=r'A100.*implementation="xla"'):
+        device.architecture()
+
+
 def test_another_platform_is_refused():
     query = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
     traced = jax.jit(jaxflash.dot_product_attention).trace(query, query, query)
-    with pytest.raises(NotImplementedError, match=r"platform tpu.*jax.nn.dot_product_attention"):
+    with pytest.raises(NotImplementedError, match=r'platform tpu.*implementation="xla"'):
         traced.lower(lowering_platforms=("tpu",))
 
 

@@ -209,6 +209,8 @@ WRONG_PACKED_CALLS = {
         "(3,)",
         "each example",
     ),
+    "implementation": (ValueError, {"implementation": "flash"}, "`implementation`", "'flash'"),
+    "forward_mode": (TypeError, {"forward_mode": "yes"}, "`forward_mode`", "'yes'"),
     "array_mask": (TypeError, {"mask": array(9, 11, dtype=bool)}, "`mask`", "(9, 11)", "`causal`"),
     "segments": (
         TypeError,
@@ -289,11 +291,3 @@ def test_wide_dtypes_are_refused_for_a_gpu(dtype, monkeypatch):
         )
         with pytest.raises((TypeError, ValueError), match=f"(?s)`query`.*{dtype}.*bfloat16"):
             traced.lower(lowering_platforms=("cuda",))
-
-
-def test_a_second_derivative_is_refused_with_a_remedy():
-    def loss(x):
-        return jaxflash.dot_product_attention(x, x, x).sum()
-
-    with pytest.raises(NotImplementedError, match=r"jax\.nn\.dot_product_attention"):
-        jax.eval_shape(jax.grad(lambda x: jax.grad(loss)(x).sum()), array(2, 9, 6, 16))

@@ -123,9 +123,7 @@ def test_operands_of_lower_rank(on_cpu, shapes):
     assert_agrees((), {"key_value_seq_lengths": int32(11)}, shapes)
 
 
-def test_every_implementation_runs_the_same_kernels(on_cpu):
+def test_cudnn_runs_the_same_kernels(on_cpu):
     x = random_array(*SHAPES[0])
-    expected = jaxflash.dot_product_attention(x, x, x)
-    for implementation in (None, "xla", "cudnn"):
-        output = jaxflash.dot_product_attention(x, x, x, implementation=implementation)
-        np.testing.assert_array_equal(output, expected)
+    output = jaxflash.dot_product_attention(x, x, x, implementation="cudnn")
+    np.testing.assert_array_equal(output, jaxflash.dot_product_attention(x, x, x))

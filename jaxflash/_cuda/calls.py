@@ -44,7 +44,8 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
     if str(query.dtype) not in source.DTYPES:
         raise TypeError(
             f"`query` has dtype {query.dtype}, but on a GPU it must be bfloat16 or float16. Cast "
-            "`query`, `key` and `value`, for example with `query.astype(jnp.bfloat16)`."
+            "`query`, `key` and `value`, for example with `query.astype(jnp.bfloat16)`, or pass "
+            '`implementation="xla"`.'
         )
     longest = max(sizes.query_length, sizes.key_length)
     tiles = sizes.batch * sizes.heads * (ceil_div(longest, 32) + variant.sequences - 1)

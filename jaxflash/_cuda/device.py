@@ -26,6 +26,6 @@ def architecture() -> str:
         raise NotImplementedError(
             f"The GPU is a {devices[0].device_kind} (compute capability "
             f"{devices[0].compute_capability}), but jaxflash has kernels for Hopper GPUs (9.0) "
-            "only. Use `jax.nn.dot_product_attention` on this one."
+            'only. Pass `implementation="xla"` on this one.'
         )
     return HOPPER

@@ -1,0 +1,114 @@
+"""The primitives' JVP rules, which give forward mode and derivatives past the first.
+
+Values always come from the kernels, and tangents from the tiled route. The forward's tangent is a
+primitive of its own, so that its transpose can be the fused backward:
+
+  tangent: (Operands, (out, stats), Operands of tangents or None) -> tangents of out and stats
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jaxflash import _gradients, _primitives
+from jaxflash._operands import Operands, Outcome, Wanted
+from jaxflash._tiled import passes
+from jaxflash._variant import Variant
+
+
+def _nonzero(tangents: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(x, ad.Zero) or x.dtype == jax.float0 else x for x in tangents]
+
+
+def _aligned(full: Any, partial_tree: Any) -> list[Any]:
+    """For each leaf of `full`, what the other tree has in its place, which may be None."""
+    structure: Any = jax.tree.structure(full)
+    return structure.flatten_up_to(partial_tree)
+
+
+def _push_forward(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> list[jax.Array]:
+    """The tangents of the results. An argument whose tangent is None stays a constant."""
+    moving = {i: x for i, x in enumerate(tangents) if x is not None}
+
+    def of_moving(given: dict[int, Any]) -> Any:
+        return function(*(given.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
+
+
+def _tiled_tangent(*leaves: Any, tree: Any, variant: Variant) -> list[jax.Array]:
+    operands, _, tangents = tree.unflatten(leaves)
+    structure = jax.tree.structure(operands)
+    return _push_forward(
+        lambda *moved: passes.forward(jax.tree.unflatten(structure, moved), variant),
+        jax.tree.leaves(operands),
+        _aligned(operands, tangents),
+    )
+
+
+def _tiled_backward(*leaves: Any, tree: Any, variant: Variant, wanted: Wanted) -> list[jax.Array]:
+    operands, outcome = tree.unflatten(leaves)
+    return jax.tree.leaves(passes.backward(operands, outcome, variant, wanted))
+
+
+def _tiled_jvp(
+    primitive: Primitive, tiled: Callable[..., Any], primals: Any, tangents: Any, **params: Any
+) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, **params)
+    return results, _push_forward(partial(tiled, **params), primals, _nonzero(tangents))
+
+
+def _forward_jvp(primals: Any, tangents: Any, *, tree: Any, variant: Variant) -> tuple[Any, Any]:
+    (operands,), (moves,) = tree.unflatten(primals), tree.unflatten(_nonzero(tangents))
+    results = _gradients.name_results(*_primitives.forward(operands, variant))
+    leaves, tree = jax.tree.flatten((operands, results, moves))
+    return results, _tangent_p.bind(*leaves, tree=tree, variant=variant)
+
+
+def _tangent_types(*types: Any, tree: Any, variant: Variant) -> list[Any]:
+    return list(tree.unflatten(types)[1])
+
+
+def _still_sides(indices: Any, **params: Any) -> list[int]:
+    """Under vmap, a side that has a tangent must keep that tangent's shape."""
+    operands, _, tangents = indices
+    pairs = zip(
+        jax.tree.leaves(operands.sides), _aligned(operands.sides, tangents.sides), strict=True
+    )
+    return [side for side, tangent in pairs if tangent is None]
+
+
+def _transpose(cotangents: Any, *leaves: Any, tree: Any, variant: Variant) -> list[Any]:
+    operands, (out, stats), tangents = tree.unflatten(leaves)
+    d_out, d_stats = _nonzero(cotangents)
+    # Of the stats, only the log of the sum has a tangent.
+    d_lse = None if d_stats is None else d_stats[..., 1]
+    outcome = Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
+    asked = jax.tree.map(ad.is_undefined_primal, tangents, is_leaf=ad.is_undefined_primal)
+    gradients = _gradients.pull_back(operands, outcome, variant, _gradients.Needs.of(asked.sides))
+    pairs = zip(_aligned(operands, asked), _aligned(operands, gradients), strict=True)
+    linear = [x if is_asked else None for is_asked, x in pairs if is_asked is not None]
+    return [None] * (len(leaves) - len(linear)) + linear
+
+
+_tangent_p = _primitives.define("jaxflash_tangent", _tangent_types, _still_sides)
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_tiled_tangent, multiple_results=True))
+ad.primitive_transposes[_tangent_p] = _transpose
+ad.primitive_jvps[_tangent_p] = partial(_tiled_jvp, _tangent_p, _tiled_tangent)
+ad.primitive_jvps[_primitives.forward_p] = _forward_jvp
+ad.primitive_jvps[_primitives.backward_p] = partial(
+    _tiled_jvp, _primitives.backward_p, _tiled_backward
+)
+
+
+def attend(variant: Variant, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    """`_gradients.attend` without its custom_vjp, which forbids forward mode."""
+    out, stats = _primitives.forward(operands, variant)
+    return out, _gradients.log_sum_exp(stats)

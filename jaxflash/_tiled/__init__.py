@@ -1,0 +1,1 @@
+"""Attention in plain JAX, over the kernels' operands, one block of queries at a time."""

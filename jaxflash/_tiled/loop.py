@@ -1,0 +1,80 @@
+"""Runs a function on every block of queries, so that only one block's scores exist at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._operands import Operands
+from jaxflash._tiled import schedule
+from jaxflash._tiled.block import Block, Tokens
+from jaxflash._variant import Variant, accumulator_dtype
+
+_REVERSE_PASSES = 3
+
+
+def map_blocks(
+    function: Callable[..., Any], operands: Operands, variant: Variant, *per_query: jax.Array
+) -> Any:
+    """Joins the results of `function(block, *its rows of per_query)`.
+
+    The function's arrays are shaped (queries, heads, any). Out here, they are (*batch, query
+    length, heads, any), whatever the layout of the operands is.
+    """
+    if operands.query.ndim == 3:
+        return _map_element(function, operands, variant, per_query)
+    # A side that the batch shares stays one array.
+    batch = operands.query.shape[0]
+    axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, operands)
+    operands = jax.tree.map(lambda x: x if x.shape[0] == batch else x[0], operands)
+    return jax.vmap(lambda element, rows: map_blocks(function, element, variant, *rows), (axes, 0))(
+        operands, per_query
+    )
+
+
+def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes derivatives compute a block's scores again, rather than keep those of all blocks.
+
+    A reverse pass takes the values that it computes out of one checkpoint, so the next pass over
+    them needs another.
+    """
+    for _ in range(_REVERSE_PASSES):
+        function = jax.checkpoint(function, prevent_cse=False)
+    return function
+
+
+def _map_element(
+    function: Callable[..., Any], operands: Operands, variant: Variant, per_query: Any
+) -> Any:
+    *arrays, sides = operands
+    wide = accumulator_dtype(operands.query.dtype)
+    query, key, value = (x.swapaxes(0, 1) if variant.heads_first else x for x in arrays)
+    blocks = schedule.plan(len(query), sides.sequences[:, 0, 0])
+
+    # What all blocks share is widened first, so that its gradient is summed in that dtype.
+    key, value = key.astype(wide), value.astype(wide)
+    bias_rows = None
+    if sides.bias is not None and sides.bias.shape[2] > 1:  # packed tokens take no bias
+        bias_rows, sides = sides.bias[0].swapaxes(0, 1), sides._replace(bias=None)
+    elif sides.bias is not None:
+        sides = sides._replace(bias=sides.bias.astype(wide))
+
+    @_recomputed
+    def run_block(index: jax.Array, places: jax.Array, rows: Any) -> Any:
+        own_query, own_bias, others = rows
+        own = jax.tree.map(lambda side: side[0 if len(side) == 1 else index], sides)
+        if own_bias is not None:
+            own = own._replace(bias=own_bias.swapaxes(0, 1))
+        sequence = schedule.Sequence.of(own.sequences[0, 0])
+        queries = Tokens.within(sequence.query_length, places)
+        key_places = jnp.arange(len(key), dtype=jnp.int32) - sequence.key_start
+        keys = Tokens.within(sequence.key_length, key_places)
+        cleaned = queries.clean(own_query).astype(wide), keys.clean(key), keys.clean(value)
+        block = Block(*cleaned, queries, keys, sequence, own, variant)
+        return function(block, *map(queries.clean, others))
+
+    rows = jax.tree.map(blocks.split, (query, bias_rows, per_query))
+    results = lax.map(lambda x: run_block(*x), (blocks.sequence, blocks.queries, rows))
+    return jax.tree.map(lambda x: blocks.join(x, len(query)), results)
