@@ -82,6 +82,12 @@ def test_a_huge_finite_bias():
     assert_accurate(tiled(random_problem(1, 16, 2, 16, bias=bias, with_residual=False)))
 
 
+def test_a_huge_score_with_an_inexact_scale():
+    problem = random_problem(1, 1, 1, 64, scale=0.1)
+    huge = np.full_like(problem.query, 133120)
+    assert_accurate(tiled(replace(problem, query=huge, key=huge, value=huge)))
+
+
 @pytest.mark.parametrize("sizes", [(0, 5, 7), (2, 0, 7)], ids=str)
 def test_empty_axes(sizes):
     assert_accurate(tiled(problem_with_every_option(*sizes)))

@@ -28,12 +28,22 @@ def _attend(block: Block) -> tuple[jax.Array, jax.Array]:
     row_max = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sinks))
     is_empty = row_max == -jnp.inf
     row_max = jnp.where(is_empty, 0, row_max)
-    weights = jnp.exp(scores - row_max)
+    weights = jnp.exp(_below_max(scores, row_max))
     row_sum = jnp.where(is_empty, 1, weights.sum(-1, keepdims=True) + jnp.exp(sinks - row_max))
     out = block.mix_values(weights / row_sum)
     stats = jnp.concatenate([row_max, jnp.where(is_empty, -jnp.inf, jnp.log(row_sum))], -1)
     # The `where` keeps whatever cotangent an empty row has from the values.
     return jnp.where(is_empty.swapaxes(0, 1), 0, out), stats.swapaxes(0, 1)
+
+
+def _below_max(scores: jax.Array, row_max: jax.Array) -> jax.Array:
+    """Exactly 0 at the largest score, with the derivative of a difference.
+
+    A compiler may fuse the scale into the subtraction. That leaves the score's rounding error,
+    which for a huge score overflows the exponential.
+    """
+    differences = scores - row_max
+    return differences - lax.stop_gradient(jnp.where(scores == row_max, differences, 0))
 
 
 def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wanted) -> Gradients:
@@ -85,7 +95,7 @@ def _row_terms(outcome: Outcome, variant: Variant) -> tuple[jax.Array, jax.Array
 def _potential(block: Block, stats: jax.Array, d_out: jax.Array, delta: jax.Array) -> jax.Array:
     """Its gradient in a score is probability * (d_out . value - delta): the backward pass."""
     row_max, log_sum = jnp.split(stats.swapaxes(0, 1), 2, -1)
-    exponents = block.scores() - row_max - log_sum
+    exponents = _below_max(block.scores(), row_max) - log_sum
     # A huge score may round higher here than it did in the kernel that wrote the stats.
     probs = jnp.exp(exponents - lax.stop_gradient(jnp.maximum(exponents, 0)))
     mixed = jnp.sum(block.mix_values(probs) * d_out, -1, keepdims=True)
