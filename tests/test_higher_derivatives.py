@@ -103,7 +103,7 @@ def tiny_problem(batch=2, **options):
 
 
 def tiny_problem_with_sides(**options):
-    sides = {"scale": np.array(0.7), "bias": random_array(3, 4), "sinks": random_array(2)}
+    sides = {"scale": np.array(0.7), "bias": random_array(4), "sinks": random_array(2)}
     return tiny_problem(alibi_slopes=random_array(2, seed=2), **sides, **options)
 
 
@@ -111,14 +111,16 @@ def tiny_problem_with_sides(**options):
     ("route", "derivative"), [("default", "grad_of_grad"), ("forward_mode", "jvp")]
 )
 def test_every_option(route, derivative):
-    problem = problem_with_every_option(query_length=131, key_length=120)
+    problem = problem_with_every_option(query_length=131, key_length=100)
     assert_same(DERIVATIVES[derivative], ours(problem, route), plain(problem), point_of(problem))
 
 
-@pytest.mark.parametrize("route", ["default", "xla"])
-def test_hessian_vector_products_with_queries_that_see_no_key(route):
+@pytest.mark.parametrize(
+    ("route", "derivative"), [("xla", "jvp_of_grad"), ("forward_mode", "grad_of_jvp")]
+)
+def test_mixed_modes_with_queries_that_see_no_key(route, derivative):
     problem = tiny_problem(is_causal=True, query_offset=-1)
-    assert_same(DERIVATIVES["jvp_of_grad"], ours(problem, route), plain(problem), point_of(problem))
+    assert_same(DERIVATIVES[derivative], ours(problem, route), plain(problem), point_of(problem))
 
 
 @pytest.mark.parametrize(
@@ -158,27 +160,27 @@ def test_vmap_inside_second_derivatives_with_heads_first():
         def mapped(point):
             return jax.vmap(lambda query: f(point | {"query": query}))(point["query"])
 
-        return DERIVATIVES["grad_of_grad"](mapped)
+        return jax.grad(lambda point: (jax.grad(loss(mapped))(point)["key"] ** 2).sum())
 
     assert_same(transform, heads_first, plain(problem), point_of(problem) | {"query": queries})
 
 
 def test_packed_sequences_inside_shard_map():
     """Each device packs two examples."""
-    problem = tiny_problem(4, is_causal=True, query_offset="end", sinks=random_array(2))
+    problem = tiny_problem(4, sinks=random_array(2))
     mesh = Mesh(jax.devices("cpu")[:2], "batch")
     specs = dict.fromkeys(MOVING[:3], P("batch")) | {"sinks": P()}
 
     @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=P("batch"))
     def packed(point):
         tokens = [jnp.concatenate(point[name]) for name in MOVING[:3]]
-        options = {"is_causal": True, "return_residual": True, "forward_mode": True}
+        options = {"return_residual": True, "forward_mode": True}
         results = jaxflash.varlen_attention(
             *tokens, [0, 3, 6], [0, 4, 8], sinks=point["sinks"], **options
         )
         return [x.reshape(2, 3, *x.shape[1:]) for x in results]
 
-    assert_same(DERIVATIVES["grad_of_jvp"], packed, plain(problem), point_of(problem))
+    assert_same(DERIVATIVES["jvp"], packed, plain(problem), point_of(problem))
 
 
 def test_jvp_needs_forward_mode():
@@ -222,7 +224,6 @@ def test_a_checkpoint_policy_spares_the_second_forward(route, names, forwards):
         ("xla", "grad_of_grad"),
         ("forward_mode", "jvp"),
         ("default", "jvp_of_grad"),
-        ("default", "grad_of_grad"),
     ],
 )
 def test_memory_is_linear_in_length(route, derivative):

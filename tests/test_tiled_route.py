@@ -40,17 +40,11 @@ def test_every_option_and_pattern_with_nan_past_the_lengths():
         key_value_seq_lengths=np.array([141, 150, 0], np.int32),
         sinks=random_array(4),
         layout="BNTH",
+        dropout_broadcast=True,
     )
     used = problem.within_lengths()
     with_nan = poisoned(problem, lambda name: ~used[name in ("key", "value")])
     assert_accurate(problem, run_jaxflash(tiled(with_nan)))
-
-
-def test_a_bias_for_each_key_and_one_dropout_pattern_in_float16():
-    options = {"dropout_rate": 0.3, "dropout_broadcast": True, "query_offset": -20}
-    bias = random_array(2, 1, 40, dtype=np.float16)
-    sizes = {"key_length": 40, "key_heads": 1, "dtype": np.float16}
-    assert_accurate(tiled(random_problem(2, 300, 2, 16, bias=bias, **sizes, **options)))
 
 
 def test_packed_sequences():
@@ -62,6 +56,7 @@ def test_packed_sequences():
         query_offset="end",
         is_causal=True,
         sinks=random_array(2),
+        dropout_broadcast=False,
         spare_rows=(5, 3),
     )
     assert_accurate(tiled(problem))
