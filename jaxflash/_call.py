@@ -62,7 +62,7 @@ def call(
     sides = jax.tree.map(place, sides._replace(patterns=mask.operands))
     table = _sequences.table(queries, keys, offset, mask.windows, is_packed)[:, None, None]
     sides = sides._replace(sequences=table[None] if is_packed else table[:, None])
-    out, lse = _attend(variant, _vary_alike(Operands(query, key, value, sides)), static)
+    out, lse = _attend(variant, vary_alike(Operands(query, key, value, sides)), static)
     return out, lse if heads_first else lse.swapaxes(1, 2)
 
 
@@ -100,7 +100,7 @@ def _score_sides(
     )
 
 
-def _vary_alike(operands: Operands) -> Operands:
+def vary_alike(operands: Any) -> Any:
     """For shard_map. The cast's transpose is the sum that a replicated operand's gradient needs."""
 
     def varying(x: jax.Array) -> frozenset[Any]:

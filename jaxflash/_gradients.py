@@ -78,7 +78,7 @@ def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Nee
             slopes=_sum_like(d_slopes[..., None, :, None, None], sides.slopes)
         )
     if needs.sinks:
-        d_sides = d_sides._replace(sinks=_sink_gradient(sides.sinks, outcome, variant))
+        d_sides = d_sides._replace(sinks=sink_gradient(sides.sinks, outcome, variant))
     return Operands(dq, dk, dv, d_sides)
 
 
@@ -87,7 +87,7 @@ def _sum_like(terms: jax.Array, side: jax.Array) -> jax.Array:
     return terms.sum(shared, keepdims=True) if shared else terms
 
 
-def _sink_gradient(sinks: jax.Array, outcome: Outcome, variant: Variant) -> jax.Array:
+def sink_gradient(sinks: jax.Array, outcome: Outcome, variant: Variant) -> jax.Array:
     """A sink is a key whose value is 0, so its score's gradient is -probability * delta."""
     out, stats, d_out, d_lse = outcome
     delta = jnp.sum(out.astype(stats.dtype) * d_out.astype(stats.dtype), -1)

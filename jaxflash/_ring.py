@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxflash import _checks, _masks, _options, _ring_schedule, _values
+from jaxflash._call import vary_alike
 from jaxflash._ring_blocks import Keys, Queries, Shared, swap_rows
 from jaxflash._ring_passes import Ring, attend
 from jaxflash._variant import Sizes, Variant, accumulator_dtype
@@ -147,7 +148,7 @@ def _ring_attention(arrays: list[jax.Array], ids: list[Any], shared: Shared, rin
     rows, wide = arrays[0].shape[:-1], accumulator_dtype(arrays[0].dtype)
     scale, slopes, sinks = jax.tree.map(lambda x: x.astype(wide), shared[:3])
     shared = shared._replace(scale=scale, slopes=slopes, sinks=sinks)
-    arrays, ids, shared = _vary_alike((arrays, ids, shared), schedule.position())
+    arrays, ids, shared, _ = vary_alike((arrays, ids, shared, schedule.position()))
 
     length_axis = Variant(heads_first).length_axis
     query, key, value = (schedule.deal(_values.with_rank(x, 4), length_axis) for x in arrays)
@@ -159,17 +160,3 @@ def _ring_attention(arrays: list[jax.Array], ids: list[Any], shared: Shared, rin
     if not static.return_residual:
         return out
     return out, swap_rows(schedule.collect(lses, -1), heads_first).reshape(rows)
-
-
-def _vary_alike(operands: Any, position: jax.Array) -> Any:
-    """For shard_map. The cast's transpose is the sum that a replicated operand's gradient needs."""
-
-    def varying(x: jax.Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    def widen(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(union - varying(x)))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    union = varying(position).union(*map(varying, jax.tree.leaves(operands)))
-    return jax.tree.map(widen, operands)

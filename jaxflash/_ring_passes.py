@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxflash import _primitives
+from jaxflash import _gradients, _primitives
 from jaxflash._operands import Outcome, Wanted
 from jaxflash._options import StaticOptions
-from jaxflash._ring_blocks import Block, Keys, Queries, Shared, Softmax, swap_rows
+from jaxflash._ring_blocks import Block, Keys, Queries, Shared, Softmax
 from jaxflash._ring_schedule import Schedule
-from jaxflash._variant import accumulator_dtype
+from jaxflash._variant import Variant, accumulator_dtype
 
 
 class Ring(NamedTuple):
@@ -89,7 +89,7 @@ def _outputs_and_stats(
 
 
 def _with_log_sum_exp(results: list[Any]) -> list[tuple[jax.Array, jax.Array]]:
-    return [(out, stats[..., 0] + stats[..., 1]) for out, stats in results]
+    return [(out, _gradients.log_sum_exp(stats)) for out, stats in results]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -165,20 +165,10 @@ def _backward(ring: Ring, saved: Any, cotangents: Any) -> tuple[Any, Any, Any]:
         terms = (jnp.where(dq == 0, 0, dq * x.query.astype(dq.dtype)).sum() for dq, x in pairs)
         d_shared = d_shared._replace(scale=sum(terms))
     if needs.sinks:
-        terms = (_sink_gradient(shared.sinks, x, ring.heads_first) for x in outcomes)
+        sinks, layout = shared.sinks.reshape(1, 1, -1, 1, 1), Variant(ring.heads_first)
+        terms = (_gradients.sink_gradient(sinks, x, layout).ravel() for x in outcomes)
         d_shared = d_shared._replace(sinks=sum(terms))
     return d_queries, d_keys, d_shared
-
-
-def _sink_gradient(sinks: jax.Array, outcome: Outcome, heads_first: bool) -> jax.Array:
-    """A sink is a key whose value is 0, so its score's gradient is -probability * delta."""
-    out, stats, d_out, d_lse = outcome
-    delta = swap_rows(jnp.sum(out.astype(stats.dtype) * d_out.astype(stats.dtype), -1), heads_first)
-    if d_lse is not None:
-        delta -= d_lse
-    row_max, log_sum = stats[..., 0], stats[..., 1]
-    terms = -jnp.exp(sinks[None, :, None] - row_max - log_sum) * delta
-    return jnp.where(log_sum == -jnp.inf, 0, terms).sum((0, 2))
 
 
 attend.defvjp(_forward, _backward, symbolic_zeros=True)
