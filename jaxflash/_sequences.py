@@ -44,8 +44,8 @@ def table(
     low, high = jnp.int32(-MAX_SHIFT), jnp.int32(MAX_SHIFT)
     for own_low, own_high in (window.diagonals(offset) for window in windows):
         low, high = jnp.maximum(low, own_low), jnp.minimum(high, own_high)
-    columns = jnp.broadcast_arrays(queries.lengths, keys.lengths, low, high, offset)
+    columns = list(jnp.broadcast_arrays(queries.lengths, keys.lengths, low, high, offset))
     if is_packed:
-        columns = tuple(map(with_spare_sequences, columns))
+        columns = [with_spare_sequences(column) for column in columns]
     places = queries.starts, queries.rows, keys.starts, keys.rows
     return jnp.stack(jnp.broadcast_arrays(*places, *columns), -1).astype(jnp.int32)
