@@ -121,12 +121,7 @@ def dot_product_attention(
         implementation=implementation,
         forward_mode=forward_mode,
     )
-    given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
-    remedy = f"Pass an integer array of shape ({sizes.batch},)."
-    lengths = [
-        None if x is None else _values.check_integers(name, x, sizes.batch, remedy)
-        for name, x in given.items()
-    ]
+    lengths = _checks.check_lengths(sizes.batch, query_seq_lengths, key_value_seq_lengths)
     return _attention([query, key, value], lengths, options, static, layout == "BNTH")
 
 

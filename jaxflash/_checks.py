@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflash._values import describe, is_array
+from jaxflash._values import check_integers, describe, is_array
 from jaxflash._variant import Sizes, Variant
 
 MAX_HEAD_DIM = 256
@@ -72,6 +72,15 @@ def check_packed(query: Any, key: Any, value: Any) -> Sizes:
                 "For a batch of them, use `jax.vmap`."
             )
     return _check_shapes(Variant(), remedy, query, key, value)
+
+
+def check_lengths(batch: int, query_seq_lengths: Any, key_value_seq_lengths: Any) -> list[Any]:
+    """Returns both as positions, or None for one that is not given."""
+    given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
+    remedy = f"Pass an integer array of shape ({batch},)."
+    return [
+        None if x is None else check_integers(name, x, batch, remedy) for name, x in given.items()
+    ]
 
 
 def _check_shapes(variant: Variant, remedy: str, query: Any, key: Any, value: Any) -> Sizes:

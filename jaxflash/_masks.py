@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash import _values
-from jaxflash._values import as_array, describe, with_rank
+from jaxflash._values import as_array, ceil_div, describe, with_rank
 
 SCORE_AXES = "batch, heads, query length, key length"
 ScoreShape = tuple[int, int, int, int]
@@ -187,7 +187,7 @@ class Blocks(Mask):
 
     def _check(self, shape: ScoreShape) -> None:
         counts = tuple(
-            -(-length // size) for length, size in zip(shape[2:], self.sizes, strict=True)
+            ceil_div(length, size) for length, size in zip(shape[2:], self.sizes, strict=True)
         )
         if self.layout.shape[-2:] != counts:
             raise ValueError(

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxflash import _masks
 from jaxflash._masks import Mask
-from jaxflash._values import with_rank
+from jaxflash._values import ceil_div, with_rank
 from jaxflash._variant import PatternNode
 
 MAX_OPERANDS = 16  # kMaxPatterns in params.h
@@ -69,7 +69,7 @@ def _pack_bits(mask: jax.Array) -> jax.Array:
     *leading, keys = mask.shape
     if keys == 1:
         return jnp.where(mask, jnp.uint32(2**32 - 1), jnp.uint32(0))
-    words = -(-keys // 32)
+    words = ceil_div(keys, 32)
     bits = jnp.pad(mask, [(0, 0)] * 3 + [(0, 32 * words - keys)]).reshape(*leading, words, 32)
     shifted = (bits[..., i].astype(jnp.uint32) << i for i in range(32))
     return functools.reduce(operator.or_, shifted)
@@ -78,7 +78,7 @@ def _pack_bits(mask: jax.Array) -> jax.Array:
 def _segment_groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
     pair = _as_int32_ids([with_rank(ids, 2) for ids in (query_ids, key_ids)])
     batch = max(ids.shape[0] for ids in pair)
-    groups = -(-max(ids.shape[1] for ids in pair) // SEGMENT_GROUP)
+    groups = ceil_div(max(ids.shape[1] for ids in pair), SEGMENT_GROUP)
     columns = []
     for ids, padding in zip(pair, (-1, -2), strict=True):
         ids = jnp.pad(ids, [(0, 0), (0, groups * SEGMENT_GROUP - ids.shape[1])], mode="edge")

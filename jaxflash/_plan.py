@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from jaxflash._operands import Sides
+from jaxflash._values import ceil_div
 from jaxflash._variant import Sizes, Variant
 
 SHARED_LIMIT = 227 * 1024
@@ -12,10 +13,6 @@ _ROOM = 224 * 1024  # for tiles; the rest holds barriers, work items and values 
 # Hints only: the kernels are right on any card.
 _MULTIPROCESSORS = 132
 _L2_SHARE = 12 * 2**20  # of 50 MB, which holds two copies and several heads at once
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _row_bytes(channels: int) -> int:
@@ -140,7 +137,8 @@ def plan_forward(sizes: Sizes, variant: Variant, features: Features) -> ForwardP
 def _backward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
     widest = max(sizes.head_dim, sizes.value_dim)
     if widest <= 64:
-        is_light = features.count <= features.has_pattern + (features.bias is not Bias.NONE) <= 1
+        per_score = features.has_cap or features.has_slopes or features.has_dropout
+        is_light = features.count <= 1 and not per_score
         return 128 if is_light and features.bias_bytes < 4 else 64, 128
     if widest <= 128:
         return 32 if features.count >= (3 if widest > 96 else 4) else 64, 128

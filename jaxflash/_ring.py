@@ -92,12 +92,7 @@ def ring_attention(
         dropout_broadcast=False,
         reproducible=reproducible,
     )
-    given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
-    remedy = f"Pass an integer array of shape ({sizes.batch},)."
-    lengths = [
-        None if x is None else _values.check_integers(name, x, sizes.batch, remedy)
-        for name, x in given.items()
-    ]
+    lengths = _checks.check_lengths(sizes.batch, query_seq_lengths, key_value_seq_lengths)
     masks = [] if options.mask is None else options.mask._leaves()
     windows = [x for x in masks if isinstance(x, _masks.Window)]
     ids = next(([x.query_ids, x.key_ids] for x in masks if isinstance(x, _masks.Segments)), None)

@@ -73,5 +73,9 @@ def check_broadcast(name: str, shape: tuple[int, ...], full: tuple[int, ...], ax
         )
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def with_rank(x: Any, rank: int) -> Any:
     return x.reshape((1,) * (rank - x.ndim) + x.shape)

@@ -10,7 +10,8 @@ from jaxflash._cuda.params import UNSET_SIDE, Call, Config
 from jaxflash._jit import source
 from jaxflash._jit.source import Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
-from jaxflash._plan import SHARED_LIMIT, BackwardPlan, ceil_div
+from jaxflash._plan import SHARED_LIMIT, BackwardPlan
+from jaxflash._values import ceil_div
 
 
 @dataclass(frozen=True)

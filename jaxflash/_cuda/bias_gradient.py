@@ -7,7 +7,8 @@ from jaxflash._cuda.launch_list import Buffer, Int32, Params
 from jaxflash._cuda.params import Call, Config
 from jaxflash._jit import source
 from jaxflash._jit.source import Kernel
-from jaxflash._plan import SHARED_LIMIT, Bias, BiasGradientPlan, ceil_div
+from jaxflash._plan import SHARED_LIMIT, Bias, BiasGradientPlan
+from jaxflash._values import ceil_div
 
 
 def add_launches(

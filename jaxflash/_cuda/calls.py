@@ -13,7 +13,8 @@ from jaxflash._cuda.launch_list import LaunchList
 from jaxflash._cuda.params import Call
 from jaxflash._jit import source
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
-from jaxflash._plan import Bias, Features, ceil_div
+from jaxflash._plan import Bias, Features
+from jaxflash._values import ceil_div
 from jaxflash._variant import Sizes, Variant
 
 _MAX_TILES = 2**31 - 1

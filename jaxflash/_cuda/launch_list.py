@@ -39,9 +39,6 @@ class Op(enum.IntEnum):
 class Expression:
     words: tuple[int, ...]
 
-    def __add__(self, other: "Value") -> "Expression":
-        return apply(Op.ADD, self, other)
-
     def __mul__(self, other: "Value") -> "Expression":
         return apply(Op.MULTIPLY, self, other)
 

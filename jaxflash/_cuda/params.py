@@ -19,7 +19,8 @@ from jaxflash._cuda.launch_list import (
 )
 from jaxflash._jit import source
 from jaxflash._operands import Operands
-from jaxflash._plan import Bias, Features, ceil_div
+from jaxflash._plan import Bias, Features
+from jaxflash._values import ceil_div
 from jaxflash._variant import PatternNode, Sizes, Variant
 
 UNSET_SIDE, _UNSET_MAP = Unset(24), Unset(128, 64)

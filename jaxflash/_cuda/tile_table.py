@@ -7,7 +7,7 @@ import numpy as np
 from jaxflash._cuda.launch_list import Params, Unset
 from jaxflash._cuda.params import UNSET_SIDE, Call
 from jaxflash._jit.source import Kernel
-from jaxflash._plan import ceil_div
+from jaxflash._values import ceil_div
 
 
 def classify(call: Call, tile_q: int, tile_kv: int, *, by_keys: bool = False) -> Params | Unset:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxflash._values import ceil_div
+
 # A block's scores then take about as much room as a widened key for each head.
 _MOST_QUERIES = 128
 
@@ -49,7 +51,7 @@ class Schedule(NamedTuple):
 def plan(rows: int, table: jax.Array) -> Schedule:
     """`table` is shaped (sequences, 9)."""
     # No longer than the mean sequence, or overhanging rows would be most of the work.
-    size = _ceil_div(rows, max(len(table), _ceil_div(rows, _MOST_QUERIES)))
+    size = ceil_div(rows, max(len(table), ceil_div(rows, _MOST_QUERIES)))
     most_blocks = (rows + len(table) * (size - 1)) // size
     slots = jnp.arange(most_blocks * size, dtype=jnp.int32).reshape(most_blocks, size)
     if len(table) == 1:
@@ -65,10 +67,6 @@ def plan(rows: int, table: jax.Array) -> Schedule:
     return Schedule(
         sequence, queries, sequences.query_start[sequence, None] + queries, every_row + shifts
     )
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _owners(starts: jax.Array, indices: jax.Array) -> jax.Array:
