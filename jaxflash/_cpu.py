@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxflash import _native  # type: ignore[attr-defined]
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
-from jaxflash._variant import Sizes, Variant, accumulator_dtype
+from jaxflash._variant import Partition, Sizes, Variant, accumulator_dtype
 
 _VERSION = np.int64(1)  # of the calls' operands and attributes, which exported programs store
 
@@ -42,6 +42,7 @@ def _call(
     **attributes: Any,
 ) -> list[jax.Array]:
     *arrays, (*sides, patterns) = operands
+    sides, patterns = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (sides, patterns))
     given = *leading, *arrays, *sides, *patterns
     buffers = [jnp.zeros(0, np.float32) if x is None else x for x in given]
     return list(jax.ffi.ffi_call(name, results)(*buffers, **attributes))
@@ -51,7 +52,7 @@ def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def forward(operands: Operands, variant: Variant) -> list[jax.Array]:
+def forward(operands: Operands, variant: Variant, partition: Partition) -> list[jax.Array]:
     query, key, value, _ = operands
     sizes = Sizes.of(variant, query, key, value)
     results = [
@@ -61,14 +62,16 @@ def forward(operands: Operands, variant: Variant) -> list[jax.Array]:
     return _call("jaxflash_cpu_forward", results, (), operands, **_attributes(variant))
 
 
-def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wanted) -> Gradients:
+def backward(
+    operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
+) -> Gradients:
     query, key, value, sides = operands
     wide = accumulator_dtype(query.dtype)
     results = [
         jax.ShapeDtypeStruct(query.shape, wide if wanted.scale else query.dtype),
         _like(key),
         _like(value),
-        _like(sides.bias) if wanted.bias else _NOT_WANTED,
+        _like(sides.bias[:, 0]) if wanted.bias else _NOT_WANTED,
         jax.ShapeDtypeStruct(outcome.stats.shape[:-1], wide) if wanted.slopes else _NOT_WANTED,
     ]
     attributes = _attributes(variant) | {"raw_dq": wanted.scale}

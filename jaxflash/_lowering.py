@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 from jaxflash import _cpu
 from jaxflash._cuda import calls as _cuda
 from jaxflash._operands import Operands
-from jaxflash._variant import Variant
+from jaxflash._variant import Partition, Variant
 
 BACK_ENDS: dict[str, ModuleType] = {"cpu": _cpu, "cuda": _cuda}
 
@@ -30,7 +30,7 @@ def spread_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
 
 def _flatten_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
     side = spread_side(side, examples)
-    return side.reshape(math.prod(side.shape[:-3]), *side.shape[-3:])
+    return side.reshape(math.prod(side.shape[:-4]), *side.shape[-4:])
 
 
 def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, **rest: Any) -> Any:
@@ -43,7 +43,9 @@ def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, *
             lambda x: x.reshape(-1, *x.shape[len(batch_shape) :]), (arrays, outcome)
         )
         sides = jax.tree.map(lambda x: _flatten_side(x, (*batch_shape, variant.sequences)), sides)
-        results = function(Operands._make([*arrays, sides]), *outcome, variant=variant, **rest)
+        if "wanted" in rest and rest["wanted"].bias:
+            rest["wanted"] = rest["wanted"]._replace(bias_axes=int(len(sides.bias) > 1))
+        results = function(Operands._make([*arrays, sides]), *outcome, variant, Partition(), **rest)
         pairs = zip(jax.tree.leaves(results), ctx.avals_out, strict=True)
         return [x.reshape(like.shape) for x, like in pairs]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 class Sides(NamedTuple):
     """The operands beside query, key and value. Those of an option that is off are None.
 
-    A primitive sees them shaped (*batch, sequences, heads, rows, cols), where batch axes, sequences
-    and heads may have size 1. A back end sees (entries, heads or 1, rows, cols); see side.h.
+    They are shaped (*batch, sequences, heads, rows, cols), where batch axes, sequences and heads
+    may have size 1.
     """
 
     scale: Any  # one accumulator value
@@ -44,11 +44,16 @@ class Wanted(NamedTuple):
     scale: bool = False
     bias: bool = False
     slopes: bool = False
+    bias_axes: int = 0  # leading batch axes whose items each get their own gradient of the bias
+
+    def bias_shape(self, batch_shape: tuple[int, ...], bias: Any) -> tuple[int, ...]:
+        """The bias itself has size 1 along the later batch axes."""
+        return *batch_shape[: self.bias_axes], *bias.shape[self.bias_axes :]
 
 
 class Gradients(NamedTuple):
     query: Any
     key: Any
     value: Any
-    bias: Any = None  # like the bias
+    bias: Any = None  # in the bias's dtype; see Wanted.bias_shape
     slopes: Any = None  # (*batch, heads), in the accumulator's dtype

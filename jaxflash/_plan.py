@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jaxflash._operands import Sides
 from jaxflash._values import ceil_div
-from jaxflash._variant import Sizes, Variant
+from jaxflash._variant import Partition, Sizes, Variant
 
 SHARED_LIMIT = 227 * 1024
 _ROOM = 224 * 1024  # for tiles; the rest holds barriers, work items and values for each row
@@ -51,7 +51,7 @@ class Features:
         if sides.bias is None:
             bias = Bias.NONE
         else:
-            rows, cols = sides.bias.shape[2:]
+            rows, cols = sides.bias.shape[-2:]
             bias = Bias.KEYS if rows == 1 else Bias.QUERIES if cols == 1 else Bias.MATRIX
         return cls(
             bias=bias,
@@ -154,10 +154,11 @@ def _has_documents(variant: Variant) -> bool:
     return variant.sequences > 1 or any(node.kind == "Segments" for node in variant.pattern)
 
 
-def _group_splits(sizes: Sizes, variant: Variant, key_tiles: int) -> int:
+def _group_splits(sizes: Sizes, variant: Variant, partition: Partition, key_tiles: int) -> int:
     """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
-    group = sizes.heads // sizes.kv_heads
-    items = sizes.batch * sizes.kv_heads * key_tiles
+    # The heads of a single key head may themselves be sharded.
+    group = sizes.heads // max([sizes.kv_heads, *partition.groups[-1:]])
+    items = ceil_div(sizes.batch * sizes.kv_heads * key_tiles, partition.devices)
     # What a head's key tiles share: its queries, output gradients and float32 sums. Little of it is
     # in use at once within documents, or where turns hold blocks with the same queries together.
     head_bytes = sizes.query_length * (6 * sizes.head_dim + 2 * sizes.value_dim)
@@ -183,11 +184,13 @@ def _section(sizes: Sizes, variant: Variant, key_tiles: int, steps: int) -> int:
     return max(section, math.ceil(lag * _MULTIPROCESSORS / mean_steps))
 
 
-def plan_backward(sizes: Sizes, variant: Variant, features: Features) -> BackwardPlan:
+def plan_backward(
+    sizes: Sizes, variant: Variant, features: Features, partition: Partition
+) -> BackwardPlan:
     tile_q, tile_kv = _backward_tiles(sizes, features)
     widest = max(sizes.head_dim, sizes.value_dim)
     key_tiles = ceil_div(sizes.key_length, tile_kv)
-    splits = _group_splits(sizes, variant, key_tiles)
+    splits = _group_splits(sizes, variant, partition, key_tiles)
     steps = ceil_div(sizes.query_length, tile_q) * (sizes.heads // sizes.kv_heads // splits)
     # Where one key tile meets every query, its dq is final.
     meets_all = not (variant.is_banded or variant.is_ragged or features.has_pattern)
@@ -210,7 +213,7 @@ def plan_bias_gradient(
     stages = (_ROOM - tile_q * tile_kv * features.bias_bytes) // (128 * (tile_q + tile_kv))
     query_tiles = ceil_div(sizes.query_length, tile_q)
     key_tiles = ceil_div(sizes.key_length, tile_kv)
-    items = bias_shape[0] * bias_shape[1]
+    items = math.prod(bias_shape[:-2])
     items *= 1 if features.bias is Bias.KEYS else query_tiles
     items *= 1 if features.bias is Bias.QUERIES else key_tiles
     sharers = sizes.batch * sizes.heads * query_tiles * key_tiles // items

@@ -83,5 +83,12 @@ class Sizes(NamedTuple):
         return (*self.batch_shape, self.heads, self.query_length, 2)
 
 
+class Partition(NamedTuple):
+    """How XLA may still divide a call over devices after it is lowered; see _custom_call.py."""
+
+    devices: int = 1
+    groups: tuple[int, ...] = ()  # the most parts of each batch axis, and then of the heads
+
+
 def accumulator_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)

@@ -55,7 +55,17 @@ extern "C" void ask(const Side* operands, int example, int head, const Span (*ti
 class Side(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
-        *((name, ctypes.c_int) for name in ("examples_per_entry", "heads", "rows", "cols")),
+        *(
+            (name, ctypes.c_int)
+            for name in (
+                "outer_examples",
+                "inner_entries",
+                "inner_examples",
+                "heads",
+                "rows",
+                "cols",
+            )
+        ),
     )
 
 
@@ -161,7 +171,7 @@ def check_pattern(build, mask, expected, offset=0, exact_on=True):
         return operands
 
     arrays = [np.ascontiguousarray(x) for x in jax.jit(lay_out)(mask, offset)]
-    sides = [Side(x.ctypes.data, BATCH // len(x), *x.shape[1:]) for x in arrays]
+    sides = [Side(x.ctypes.data, BATCH // len(x), 1, 1, *x.shape[1:]) for x in arrays]
     sides = (Side * len(sides))(*sides)
     ask = build(PATTERN_WRAPPER % pattern_type(nodes))
     expected = np.broadcast_to(expected, (BATCH, HEADS, QUERIES, KEYS))

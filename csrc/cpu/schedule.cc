@@ -152,8 +152,8 @@ BiasSchedule::BiasSchedule(const Inputs& inputs, int threads) : shape_(inputs.sh
   // The size of a task can change the order of its sums, so it must not follow the real number.
   constexpr int kAssumedThreads = 16;
   const Side& bias = inputs.sides.bias;
-  const int64_t matrices =
-      int64_t{shape_.examples() / bias.examples_per_entry} * lesser(bias.heads, shape_.key_heads);
+  const int64_t matrices = int64_t{shape_.examples() / bias.sharing.outer_examples} *
+                           lesser(bias.heads, shape_.key_heads);
   const int64_t tiles = matrices *
                         (bias.rows == 1 ? 1 : divide_up(shape_.rows(bias.rows), kTileRows)) *
                         ceil_div(bias.cols, kTileKeys);

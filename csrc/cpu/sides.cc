@@ -25,7 +25,7 @@ Side check_side(const Shape& shape, std::string_view name, AnyBuffer buffer, Dat
     refuse("`", name, "` has ", entries, " entries, which does not divide the ", shape.examples(),
            " sequences of the call.");
   }
-  return {buffer.untyped_data(), shape.examples() / entries, heads, rows, cols};
+  return {buffer.untyped_data(), {shape.examples() / entries, 1, 1}, heads, rows, cols};
 }
 
 Side check_option(const Shape& shape, std::string_view name, AnyBuffer buffer, DataType type) {
@@ -156,7 +156,7 @@ Tensor check_bias_gradient(const Inputs& inputs, AnyBuffer buffer) {
   const Dtype dtype = kernel_dtype("d_bias", buffer.element_type());
   if (!bias.data || dtype != inputs.sides.bias_dtype) refuse("`d_bias` needs a bias of its dtype.");
   expect("d_bias", buffer, buffer.element_type(),
-         {inputs.shape.examples() / bias.examples_per_entry, bias.heads, bias.rows, bias.cols});
+         {inputs.shape.examples() / bias.sharing.outer_examples, bias.heads, bias.rows, bias.cols});
   const int64_t matrix = int64_t{bias.rows} * bias.cols;
   return {buffer.untyped_data(), dtype, bias.cols, bias.heads * matrix, bias.cols, matrix};
 }

@@ -46,6 +46,7 @@ struct Problem {
   int has_lengths;  // whether a sequence may be shorter than its rows
   float soft_cap, dropout_gain;
   u32 dropout_threshold;
+  Sharing key_sharing, value_sharing;  // among batch elements
   Side scale, sequences, bias, slopes, sinks, seeds;
   Side patterns[kMaxPatterns];
 
@@ -113,7 +114,7 @@ struct FinishParams {
 
 struct BiasGradientParams {
   TensorMap q, k, v, d_out, bias;
-  Side sums;  // (bias entries, bias heads * splits, rows, cols)
+  Side sums;  // (entries, bias heads * splits, rows, cols), each shared by one run of examples
   const void* row_terms;
   u32* work_counter;
   Side by_queries;

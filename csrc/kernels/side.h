@@ -18,13 +18,28 @@ struct SideMatrix {
   JF_INLINE T at(int row_index, int col) const { return row(row_index)[lesser(col, cols - 1)]; }
 };
 
-// Shaped (entries, heads or 1, rows, cols). Runs of consecutive examples share an entry. An example
-// is one sequence: a batch element holds several when tokens are packed.
+// Which entry of an operand an example reads. Examples count through batch axes, which fall into at
+// most four runs: the operand has the first and the third, and is shared along the other two.
+struct Sharing {
+  int outer_examples;  // in the last three runs
+  int inner_entries;   // in the third
+  int inner_examples;  // in the fourth
+
+  JF_INLINE int entry(int example) const {
+    const u32 outer = u32(example) / u32(outer_examples);
+    if (inner_entries == 1) return outer;
+    return outer * inner_entries + u32(example) / u32(inner_examples) % u32(inner_entries);
+  }
+};
+
+// Shaped (entries, heads or 1, rows, cols). An example is one sequence: a batch element holds
+// several when tokens are packed.
 struct Side {
   const void* data;
-  int examples_per_entry, heads, rows, cols;
+  Sharing sharing;
+  int heads, rows, cols;
 
-  JF_INLINE int entry(int example) const { return u32(example) / u32(examples_per_entry); }
+  JF_INLINE int entry(int example) const { return sharing.entry(example); }
   JF_INLINE int own_head(int head) const { return lesser(head, heads - 1); }
 
   template <class T>

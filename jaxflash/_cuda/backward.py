@@ -37,15 +37,14 @@ class _Scratch:
         )
 
         def per_slot(words: int | str, is_needed: bool) -> Buffer | None:
-            shape = sizes.batch, sizes.heads, slots, int(words)
-            return call.launches.result(shape, np.float32) if is_needed else None
+            return call.per_head(slots, int(words)) if is_needed else None
 
         buffers = dict(
             row_terms=per_slot(config["kTermFloats"], True),
             dq_sums=per_slot(config["kSumFloats"], plan.sums_dq),
             dq_turns=per_slot(config["kDqTurns"], plan.sums_dq),
             slope_sums=per_slot(config["kSlopeSums"], wanted.slopes),
-            work_counter=call.launches.result((1,), np.uint32),
+            work_counter=call.counter(),
         )
         return cls(buffers, config, call.batch * call.heads(call.operands.query) * slots)
 
@@ -62,7 +61,7 @@ def add_launches(
     """
     query, key, value, _ = call.operands
     scratch = _Scratch.of(call, plan, wanted)
-    dq = call.launches.result(query.shape, np.float32 if wanted.scale else query.dtype)
+    dq = call.tokens_like(query, np.float32 if wanted.scale else None)
     dk, dv = (_key_gradient(call, plan, x) for x in (key, value))
     _prepare(call, outcome, plan, wanted, scratch)
     gradients = Gradients(dq, dk, dv, slopes=scratch.buffers["slope_sums"])
@@ -79,12 +78,14 @@ def _keeps_parts_apart(call: Call, plan: BackwardPlan) -> bool:
 
 def _key_gradient(call: Call, plan: BackwardPlan, like: Buffer) -> Buffer:
     if plan.group_splits == 1:
-        return call.launches.result(like.shape, like.dtype)
+        return call.tokens_like(like)
     if _keeps_parts_apart(call, plan):
-        shape = list(like.shape)
-        shape[call.variant.head_axis] *= plan.group_splits
-        return call.launches.result(tuple(shape), np.float32)
-    sums = call.launches.result(like.shape, np.float32)
+        shape, axis = [*call.sizes.batch_shape, *like.shape[-3:]], call.variant.head_axis
+        shape[axis] *= plan.group_splits
+        return call.launches.result(
+            tuple(shape), np.float32, axis if like.shape[axis] > 1 else None
+        )
+    sums = call.tokens_like(like, np.float32)
     call.launches.zero(sums)
     return sums
 

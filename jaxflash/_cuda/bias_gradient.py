@@ -12,9 +12,14 @@ from jaxflash._values import ceil_div
 
 
 def add_launches(
-    call: Call, plan: BiasGradientPlan, d_out: Buffer, row_terms: Buffer, term_rows: int
+    call: Call,
+    plan: BiasGradientPlan,
+    shape: tuple[int, ...],
+    d_out: Buffer,
+    row_terms: Buffer,
+    term_rows: int,
 ) -> Buffer:
-    """Gives sums shaped (entries, heads * splits, rows, cols).
+    """Gives sums for a gradient of this shape, with `splits` of them for each of its heads.
 
     An axis along which the bias does not vary is one tile long, and remains to be summed.
     """
@@ -22,9 +27,13 @@ def add_launches(
     rows = plan.tile_q if call.features.bias is Bias.KEYS else sizes.query_length
     cols = plan.tile_kv if call.features.bias is Bias.QUERIES else 8 * ceil_div(sizes.key_length, 8)
     is_final = call.features.bias is Bias.MATRIX and plan.splits == 1
-    shape = bias.shape[0], bias.shape[1] * plan.splits, rows, cols
-    sums = launches.result(shape, bias.dtype if is_final else np.float32)
-    work_counter = launches.result((1,), np.uint32)
+    *entries, heads = shape[:-2]
+    sums = launches.result(
+        (*entries, heads * plan.splits, rows, cols),
+        bias.dtype if is_final else np.float32,
+        head_axis=-3 if heads > 1 else None,
+    )
+    work_counter = call.counter()
     launches.zero(work_counter)
     config: Config = dict(
         Sum=source.type_name(sums.dtype),
@@ -53,6 +62,6 @@ def add_launches(
     )
     tiles = ceil_div(rows, plan.tile_q) * ceil_div(cols, plan.tile_kv)
     launches.launch(
-        kernel, launch_list.persistent_grid(sums.size(0) * sums.size(1) * tiles), params
+        kernel, launch_list.persistent_grid(call.entries(sums) * sums.size(-3) * tiles), params
     )
     return sums

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflash import _native, _plan  # type: ignore[attr-defined]
+from jaxflash import _custom_call, _native, _plan  # type: ignore[attr-defined]
 from jaxflash._cuda import backward as backward_launches
 from jaxflash._cuda import bias_gradient, device
 from jaxflash._cuda import forward as forward_launches
@@ -15,19 +15,19 @@ from jaxflash._jit import source
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
 from jaxflash._plan import Bias, Features
 from jaxflash._values import ceil_div
-from jaxflash._variant import Sizes, Variant
+from jaxflash._variant import Partition, Sizes, Variant
 
 _MAX_TILES = 2**31 - 1
 _LONGEST_TILE = 256
 
 for _name, _stages in _native.cuda_handlers.items():
-    jax.ffi.register_ffi_target(_name, _stages, platform="CUDA")
+    _custom_call.register(_name, _stages, "CUDA")
 
 
 def _pad(x: jax.Array, extra: int = 0) -> jax.Array:
     """The copy engine needs rows of a multiple of 16 bytes."""
     count = extra + -x.shape[-1] % 8
-    return jnp.pad(x, [(0, 0)] * 3 + [(0, count)]) if count else x
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count)]) if count else x
 
 
 def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
@@ -36,8 +36,8 @@ def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
     if kind is Bias.MATRIX:
         return _pad(bias)
     if kind is Bias.KEYS:
-        bias = jnp.broadcast_to(bias, (*bias.shape[:3], key_length))
-    return _pad(bias.reshape(*bias.shape[:2], 1, -1).astype(jnp.float32), _LONGEST_TILE)
+        bias = jnp.broadcast_to(bias, (*bias.shape[:-1], key_length))
+    return _pad(bias.reshape(*bias.shape[:-2], 1, -1).astype(jnp.float32), _LONGEST_TILE)
 
 
 def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
@@ -57,7 +57,10 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
         )
 
 
-def _begin(operands: Operands, variant: Variant, outcome: Outcome | None = None) -> Call:
+def _begin(
+    operands: Operands, outcome: Outcome | None, variant: Variant, partition: Partition
+) -> tuple[Call, list[jax.Array]]:
+    """Gives the custom call's arguments too."""
     *arrays, sides = operands
     arrays = [_pad(x) for x in arrays]
     sizes, features = Sizes.of(variant, *arrays), Features.of(variant, sides)
@@ -65,59 +68,70 @@ def _begin(operands: Operands, variant: Variant, outcome: Outcome | None = None)
     sides = sides._replace(bias=_padded_bias(sides.bias, features.bias, sizes.key_length))
     if outcome:
         outcome = outcome._replace(out=_pad(outcome.out), d_out=_pad(outcome.d_out))
-    launches = LaunchList((Operands._make([*arrays, sides]), outcome))
-    return Call(launches, launches.buffers[0], variant, sizes, features)
+    arguments = Operands._make([*arrays, sides]), outcome
+    launches = LaunchList(_custom_call.argument_types(*arguments, variant, partition))
+    call = Call(launches, launches.arguments[0], variant, sizes, features, partition)
+    return call, jax.tree.leaves(arguments)
 
 
-def _run(launches: LaunchList, buffers: Any) -> Any:
+def _run(launches: LaunchList, arguments: list[jax.Array], buffers: Any) -> Any:
     """Gives the arrays for a pytree of results."""
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launches.results]
+    for buffer in jax.tree.leaves(buffers):
+        if any(buffer.groups[axis] > 1 for axis in buffer.copy_axes):
+            launches.zero(buffer)
     attributes = launches.attributes(device.architecture())
-    results = jax.ffi.ffi_call("jaxflash_cuda_launch", types)(*launches.arguments, **attributes)
-    return jax.tree.map(dict(zip(launches.results, results, strict=True)).get, buffers)
+    results = _custom_call.call("jaxflash_cuda_launch", arguments, launches.buffers, **attributes)
+    return jax.tree.map(lambda buffer: results[buffer.number - len(arguments)], buffers)
 
 
-def forward(operands: Operands, variant: Variant) -> tuple[jax.Array, jax.Array]:
-    call = _begin(operands, variant)
+def forward(
+    operands: Operands, variant: Variant, partition: Partition
+) -> tuple[jax.Array, jax.Array]:
+    call, arguments = _begin(operands, None, variant, partition)
     plan = _plan.plan_forward(call.sizes, variant, call.features)
-    out, stats = _run(call.launches, forward_launches.add_launches(call, plan))
+    out, stats = _run(call.launches, arguments, forward_launches.add_launches(call, plan))
     return out[..., : operands.value.shape[-1]], stats
 
 
-def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wanted) -> Gradients:
-    call = _begin(operands, variant, outcome)
-    plan = _plan.plan_backward(call.sizes, variant, call.features)
-    outcome = call.launches.buffers[1]
+def backward(
+    operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
+) -> Gradients:
+    call, arguments = _begin(operands, outcome, variant, partition)
+    plan = _plan.plan_backward(call.sizes, variant, call.features, partition)
+    outcome, bias = call.launches.arguments[1], operands.sides.bias
     buffers, row_terms = backward_launches.add_launches(call, outcome, plan, wanted)
     if wanted.bias:
         assert row_terms
-        bias_plan = _plan.plan_bias_gradient(call.sizes, call.features, operands.sides.bias.shape)
-        sums = bias_gradient.add_launches(call, bias_plan, outcome.d_out, row_terms, plan.tile_q)
+        shape = wanted.bias_shape(call.sizes.batch_shape, bias)
+        bias_plan = _plan.plan_bias_gradient(call.sizes, call.features, shape)
+        sums = bias_gradient.add_launches(
+            call, bias_plan, shape, outcome.d_out, row_terms, plan.tile_q
+        )
         buffers = buffers._replace(bias=sums)
-    dq, dk, dv, d_bias, d_slopes = _run(call.launches, buffers)
+    dq, dk, dv, d_bias, d_slopes = _run(call.launches, arguments, buffers)
     return Gradients(
         dq[..., : operands.query.shape[-1]],
         _key_gradient(dk, operands.key, variant),
         _key_gradient(dv, operands.value, variant),
-        _bias_gradient(d_bias, operands.sides.bias, call) if wanted.bias else None,
-        d_slopes.sum((2, 3)) if wanted.slopes else None,
+        _bias_gradient(d_bias, bias, call) if wanted.bias else None,
+        d_slopes.sum((-2, -1)) if wanted.slopes else None,
     )
 
 
 def _sum_parts(x: jax.Array, axis: int, heads: int) -> jax.Array:
     if x.shape[axis] == heads:
         return x
-    return x.reshape(*x.shape[:axis], heads, -1, *x.shape[axis + 1 :]).sum(axis + 1)
+    return x.reshape(*x.shape[:axis], heads, -1, *x.shape[axis + 1 :]).sum(axis)
 
 
 def _key_gradient(sums: jax.Array, like: jax.Array, variant: Variant) -> jax.Array:
-    axis = 4 + variant.head_axis
+    axis = variant.head_axis
     return _sum_parts(sums, axis, like.shape[axis])[..., : like.shape[-1]].astype(like.dtype)
 
 
 def _bias_gradient(sums: jax.Array, bias: jax.Array, call: Call) -> jax.Array:
-    sums = _sum_parts(sums, 1, bias.shape[1])
+    sums = _sum_parts(sums, -3, bias.shape[-3])
     if call.features.bias is not Bias.QUERIES:
         sums = sums[..., : call.sizes.key_length]
-    shared = tuple(axis for axis in (2, 3) if bias.shape[axis] == 1)
+    shared = tuple(axis for axis in (-2, -1) if bias.shape[axis] == 1)
     return (sums.sum(shared, keepdims=True) if shared else sums).astype(bias.dtype)

@@ -1,7 +1,5 @@
 """The launches of the forward pass."""
 
-import numpy as np
-
 from jaxflash._cuda import launch_list, tile_table
 from jaxflash._cuda.launch_list import Buffer, Int32, Op, Params, apply
 from jaxflash._cuda.params import Call
@@ -12,9 +10,9 @@ from jaxflash._plan import SHARED_LIMIT, ForwardPlan
 def add_launches(call: Call, plan: ForwardPlan) -> tuple[Buffer, Buffer]:
     """Gives out and stats."""
     launches, query, sizes = call.launches, call.operands.query, call.sizes
-    out = launches.result((*query.shape[:-1], sizes.value_dim), query.dtype)
-    stats = launches.result(sizes.stats_shape, np.float32)
-    work_counter = launches.result((1,), np.uint32)
+    out = call.tokens_like(query, channels=sizes.value_dim)
+    stats = call.per_head(sizes.query_length, 2)
+    work_counter = call.counter()
     tiles = dict(kTileQ=plan.tile_q, kTileKv=plan.tile_kv, kQueryStages=plan.query_stages)
     kernel = Kernel(
         header="sm90/forward.cuh",

@@ -4,15 +4,17 @@ Sizes and addresses are expressions over the call's buffers, evaluated at each l
 """
 
 import enum
+import functools
 import hashlib
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxflash._custom_call import BufferType
 from jaxflash._jit import build
 from jaxflash._jit.source import Kernel
 
@@ -54,24 +56,39 @@ def apply(op: Op, *operands: Value) -> Expression:
     return Expression((*(word for push in pushes for word in push), op))
 
 
+def product(factors: Iterable[Value]) -> Expression:
+    first, *rest = list(factors) or [1]
+    start = first if isinstance(first, Expression) else Expression((Op.CONSTANT, first))
+    return functools.reduce(operator.mul, rest, start)
+
+
 def persistent_grid(items: Value) -> Expression:
     return apply(Op.MINIMUM, items, apply(Op.MULTIPROCESSORS))
 
 
 @dataclass(frozen=True)
-class Buffer:
+class Buffer(BufferType):
     """One of the call's arguments or, numbered after them, one of its results."""
 
     number: int
-    shape: tuple[int, ...]
-    dtype: Any
 
     @property
     def address(self) -> Expression:
         return apply(Op.ADDRESS, self.number)
 
-    def size(self, axis: int) -> Expression:
-        return apply(Op.DIMENSION, self.number, axis)
+    def size(self, *axes: int) -> Expression:
+        """The product of these axes, on one device."""
+        axes = tuple(axis % len(self.shape) for axis in axes)
+        groups = [group for group, axis in enumerate(self.divided_axes) if axis in axes]
+        return self._extent([*groups, *(len(self.groups) + axis for axis in axes)])
+
+    @property
+    def bytes(self) -> Expression:
+        """Of all its copies."""
+        return self._extent(range(len(self.grouped_shape))) * self.dtype.itemsize
+
+    def _extent(self, grouped_axes: Iterable[int]) -> Expression:
+        return product(apply(Op.DIMENSION, self.number, axis) for axis in grouped_axes)
 
 
 @dataclass(frozen=True)
@@ -134,27 +151,26 @@ def _set_param(value: Any, end: int) -> tuple[int, int, Expression]:
 
 
 class LaunchList:
-    """One custom call. `buffers` has the structure of `arguments`, a pytree of arrays."""
+    """One custom call. `arguments` has the structure of `types`, a pytree."""
 
-    def __init__(self, arguments: Any) -> None:
-        self.arguments, tree = jax.tree.flatten(arguments)
-        self.buffers = jax.tree.unflatten(
-            tree, [Buffer(number, x.shape, x.dtype) for number, x in enumerate(self.arguments)]
-        )
-        self.results: list[Buffer] = []
+    def __init__(self, types: Any) -> None:
+        self.buffers: list[Buffer] = []
         self.statements: list[Expression] = []
         self.kernels: list[tuple[Kernel, dict[str, int]]] = []
+        self.arguments = jax.tree.map(self._add, types)
 
-    def result(self, shape: tuple[int, ...], dtype: Any) -> Buffer:
-        self.results.append(Buffer(len(self.arguments) + len(self.results), shape, np.dtype(dtype)))
-        return self.results[-1]
+    def _add(self, type_: BufferType) -> Buffer:
+        self.buffers.append(Buffer(**vars(type_), number=len(self.buffers)))
+        return self.buffers[-1]
+
+    def result(self, shape: tuple[int, ...], dtype: Any, head_axis: int | None) -> Buffer:
+        return self._add(BufferType(shape, np.dtype(dtype), head_axis, self.buffers[0].groups))
 
     def zero(self, buffer: Buffer, condition: Value = 1) -> None:
-        size = math.prod(
-            map(buffer.size, range(len(buffer.shape))),
-            start=apply(Op.MULTIPLY, condition, buffer.dtype.itemsize),
-        )
-        self.statements.append(apply(Op.FILL, buffer.address, 0, size))
+        """Before any kernel runs."""
+        statement = apply(Op.FILL, buffer.address, 0, buffer.bytes * condition)
+        if statement not in self.statements:
+            self.statements.insert(0, statement)
 
     def launch(self, kernel: Kernel, blocks: Value, params: Params) -> None:
         offsets, end = {}, 0

@@ -3,8 +3,11 @@
 Batch and head counts come from the buffers at run time, as a sharded call has smaller ones.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from jaxflash._cuda.launch_list import (
     Buffer,
@@ -16,14 +19,15 @@ from jaxflash._cuda.launch_list import (
     Unset,
     Value,
     float32,
+    product,
 )
 from jaxflash._jit import source
 from jaxflash._operands import Operands
 from jaxflash._plan import Bias, Features
 from jaxflash._values import ceil_div
-from jaxflash._variant import PatternNode, Sizes, Variant
+from jaxflash._variant import Partition, PatternNode, Sizes, Variant
 
-UNSET_SIDE, _UNSET_MAP = Unset(24), Unset(128, 64)
+UNSET_SIDE, _UNSET_MAP = Unset(32), Unset(128, 64)
 Config = dict[str, bool | int | str]
 
 
@@ -54,6 +58,7 @@ class Call:
     variant: Variant
     sizes: Sizes
     features: Features
+    partition: Partition
 
     @property
     def dtype(self) -> str:
@@ -61,13 +66,29 @@ class Call:
 
     @property
     def batch(self) -> Expression:
-        return self.operands.query.size(0)
+        return self.entries(self.operands.query)
+
+    def entries(self, buffer: Buffer) -> Expression:
+        return buffer.size(*range(len(self.sizes.batch_shape)))
 
     def heads(self, buffer: Buffer) -> Expression:
-        return buffer.size(4 + self.variant.head_axis)
+        return buffer.size(self.variant.head_axis)
 
     def rows(self, buffer: Buffer) -> Expression:
-        return buffer.size(4 + self.variant.length_axis)
+        return buffer.size(self.variant.length_axis)
+
+    def tokens_like(self, buffer: Buffer, dtype: Any = None, channels: int = 0) -> Buffer:
+        """A result with the full batch."""
+        shape = *self.sizes.batch_shape, *buffer.shape[-3:-1], channels or buffer.shape[-1]
+        return self.launches.result(shape, dtype or buffer.dtype, self.variant.head_axis)
+
+    def per_head(self, *shape: int) -> Buffer:
+        """A result of 32-bit words."""
+        leading = *self.sizes.batch_shape, self.sizes.heads
+        return self.launches.result((*leading, *shape), np.float32, -1 - len(shape))
+
+    def counter(self) -> Buffer:
+        return self.launches.result((1,) * len(self.sizes.batch_shape), np.uint32, None)
 
     def slots(self, length: int, tile: int) -> int:
         """See slots.cuh."""
@@ -75,17 +96,16 @@ class Call:
 
     def strides(self, buffer: Buffer) -> tuple[Expression, Expression, Expression]:
         """Of batch, heads and length, in elements."""
-        inner = buffer.size(3)
-        outer = inner * buffer.size(2)
+        inner, outer = buffer.size(-1), buffer.size(-2, -1)
         head, row = (outer, inner) if self.variant.heads_first else (inner, outer)
-        return outer * buffer.size(1), head, row
+        return buffer.size(-3, -2, -1), head, row
 
     def tensor(self, buffer: Buffer) -> Params:
         batch, head, row = self.strides(buffer)
         return dict(data=buffer.address, batch_stride=batch, head_stride=head, row_stride=row)
 
     def token_map(self, buffer: Buffer, tile_rows: int) -> TensorMap:
-        extents = buffer.size(0), self.heads(buffer), self.rows(buffer), buffer.size(3)
+        extents = self.entries(buffer), self.heads(buffer), self.rows(buffer), buffer.size(-1)
         return _tile_map(buffer, extents, self.strides(buffer), tile_rows)
 
     def operand_maps(self, tile_q: int, tile_kv: int, d_out: Buffer | None = None) -> Params:
@@ -98,24 +118,41 @@ class Call:
         if self.features.bias is not Bias.MATRIX:
             return _UNSET_MAP
         bias = self.operands.sides.bias
-        row = bias.size(3) * (bias.dtype.itemsize // 2)
-        strides = row * bias.size(2) * bias.size(1), row * bias.size(2), row
-        return _tile_map(bias, (*map(bias.size, range(3)), row), strides, tile_q)
+        row = bias.size(-1) * (bias.dtype.itemsize // 2)
+        extents = self.entries(bias), bias.size(-3), bias.size(-2), row
+        strides = row * bias.size(-3, -2), row * bias.size(-2), row
+        return _tile_map(bias, extents, strides, tile_q)
+
+    def _sharing(self, name: str, buffer: Buffer) -> Params:
+        """See side.h. A side's sequences count as one more batch axis."""
+        query, batch_shape = self.operands.query, self.sizes.batch_shape
+        axes: list[tuple[int, Value]] = [(n, query.size(i)) for i, n in enumerate(batch_shape)]
+        axes.append((self.variant.sequences,) * 2)
+        pairs = zip(buffer.shape[:-3], axes, strict=False)
+        sizes = [(own == full, x) for own, (full, x) in pairs if full > 1]
+        runs = [product(x for _, x in run) for _, run in itertools.groupby(sizes, lambda x: x[0])]
+        after_first = runs[1:] if sizes and sizes[0][0] else runs
+        _, inner_entries, inner_examples = after_first + [product([])] * (3 - len(after_first))
+        return {
+            f"{name}.outer_examples": Int32(product(after_first)),
+            f"{name}.inner_entries": Int32(inner_entries),
+            f"{name}.inner_examples": Int32(inner_examples),
+        }
 
     def side(self, buffer: Buffer | None) -> Params | Unset:
         if buffer is None:
             return UNSET_SIDE
         return dict(
             data=buffer.address,
-            examples_per_entry=Int32(self.batch * self.variant.sequences // buffer.size(0)),
-            heads=Int32(buffer.size(1)),
-            rows=Int32(buffer.size(2)),
-            cols=Int32(buffer.size(3)),
+            **self._sharing("sharing", buffer),
+            heads=Int32(buffer.size(-3)),
+            rows=Int32(buffer.size(-2)),
+            cols=Int32(buffer.size(-1)),
         )
 
     def problem(self) -> Params:
-        query, key, _, sides = self.operands
-        no_sinks: dict[str, Value | Unset] = dict(data=0, rest=Unset(16))
+        query, key, value, sides = self.operands
+        no_sinks: dict[str, Value | Unset] = dict(data=0, rest=Unset(24))
         return dict(
             batch=Int32(self.batch),
             heads=Int32(self.heads(query)),
@@ -127,6 +164,8 @@ class Call:
             soft_cap=float32(self.variant.soft_cap or 0),
             dropout_gain=float32(self.variant.dropout_gain),
             dropout_threshold=Int32(self.variant.dropout_threshold),
+            **self._sharing("key_sharing", key),
+            **self._sharing("value_sharing", value),
             scale=self.side(sides.scale),
             sequences=self.side(sides.sequences),
             bias=self.side(sides.bias),

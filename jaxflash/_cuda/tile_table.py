@@ -9,6 +9,8 @@ from jaxflash._cuda.params import UNSET_SIDE, Call
 from jaxflash._jit.source import Kernel
 from jaxflash._values import ceil_div
 
+_TILE_BITS = np.complex64  # eight bytes, which JAX has whether or not 64-bit types are on
+
 
 def classify(call: Call, tile_q: int, tile_kv: int, *, by_keys: bool = False) -> Params | Unset:
     """Gives the table as a kernel's parameter."""
@@ -17,10 +19,11 @@ def classify(call: Call, tile_q: int, tile_kv: int, *, by_keys: bool = False) ->
     sides, sizes = call.operands.sides, call.sizes
     axes = (sizes.query_length, tile_q), (sizes.key_length, tile_kv)
     lines, (length, tile) = reversed(axes) if by_keys else axes
-    is_shared = all(x.shape[0] == 1 for x in (sides.sequences, *sides.patterns))
-    heads = max(x.shape[1] for x in sides.patterns)
-    shape = 1 if is_shared else sizes.batch, heads, call.slots(*lines), ceil_div(length, 32 * tile)
-    table = call.launches.result((*shape, 2), np.uint32)
+    is_shared = all(math.prod(x.shape[:-4]) == 1 for x in (sides.sequences, *sides.patterns))
+    batch_shape = (1,) * len(sizes.batch_shape) if is_shared else sizes.batch_shape
+    heads = max(x.shape[-3] for x in sides.patterns)
+    shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
+    table = call.launches.result(shape, _TILE_BITS, -3)
     kernel = Kernel(
         header="classify.cuh",
         function="classify",
@@ -30,6 +33,6 @@ def classify(call: Call, tile_q: int, tile_kv: int, *, by_keys: bool = False) ->
         shared_bytes=0,
         config=dict(**call.pattern(), kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys),
     )
-    words = math.prod(map(table.size, range(1, 4)), start=table.size(0))
+    words = table.size(*range(len(shape)))
     call.launches.launch(kernel, words, dict(table=call.side(table), problem=call.problem()))
     return call.side(table)

@@ -109,14 +109,18 @@ struct BackwardProducer {
   }
 
   JF_INLINE void load_keys_and_values(const Work& work) const {
-    const auto tile = TokenTile::of_keys(params.problem, work.batch, work.kv_head,
-                                         work.example.sequence, work.first_key());
+    const auto tile = [&](const Sharing& sharing) {
+      return TokenTile::of_keys(params.problem, sharing.entry(work.batch), work.kv_head,
+                                work.example.sequence, work.first_key());
+    };
+    const TokenTile keys = tile(params.problem.key_sharing);
+    const TokenTile values = tile(params.problem.value_sharing);
     if (work.key_use > 0) {
-      prefetch<typename Shared::ValueTile>(params.v, tile.corner);
-      prefetch<typename Shared::KeyTile>(params.k, tile.corner);
+      prefetch<typename Shared::ValueTile>(params.v, values.corner);
+      prefetch<typename Shared::KeyTile>(params.k, keys.corner);
     }
-    shared.v_ring.load(shared.v, work.key_use, params.v, tile);
-    shared.k_ring.load(shared.k, work.key_use, params.k, tile);
+    shared.v_ring.load(shared.v, work.key_use, params.v, values);
+    shared.k_ring.load(shared.k, work.key_use, params.k, keys);
   }
 
   JF_INLINE void claim_and_load_keys() const {

@@ -70,6 +70,7 @@ struct BiasGradientProducer {
     number /= base;
     return digit;
   }
+  JF_INLINE u32 examples_per_sum() const { return params.sums.sharing.outer_examples; }
   JF_INLINE u32 query_tiles() const { return ceil_div(problem.query_rows, kTileQ); }
   JF_INLINE u32 key_tiles() const { return ceil_div(problem.key_rows, kTileKv); }
 
@@ -106,9 +107,11 @@ struct BiasGradientProducer {
     shared.steps.publish(step++);
 
     const int kv_head = u32(head) / (u32(problem.heads) / problem.kv_heads);
-    const Corner rows = {example, head, queries.begin}, cols = {example, kv_head, keys.begin};
-    load_panels<Config::kHeadDim>(params.q, rows, params.k, cols);
-    load_panels<Config::kValueDim>(params.d_out, rows, params.v, cols);
+    const Corner rows = {example, head, queries.begin};
+    load_panels<Config::kHeadDim>(params.q, rows, params.k,
+                                  {problem.key_sharing.entry(example), kv_head, keys.begin});
+    load_panels<Config::kValueDim>(params.d_out, rows, params.v,
+                                   {problem.value_sharing.entry(example), kv_head, keys.begin});
   }
 
   JF_INLINE void load_item(u32 item, u32 round) {
@@ -116,7 +119,7 @@ struct BiasGradientProducer {
     const int key_tile = Bias::kVariesWithKeys ? take_digit(item, key_tiles()) : 0;
     const int query_tile = Bias::kVariesWithQueries ? take_digit(item, query_tiles()) : 0;
     const u32 matrix = item, split = take_digit(item, params.splits);
-    const int head = take_digit(item, bias.heads), example = item * bias.examples_per_entry;
+    const int head = take_digit(item, bias.heads), example = item * examples_per_sum();
     const TilePlace first = {query_tile * kTileQ, key_tile * kTileKv};
     shared.bias.load(shared.bias_ring, round, {params.bias, problem, example, head}, first);
 
@@ -124,7 +127,7 @@ struct BiasGradientProducer {
     const u32 rows = Bias::kVariesWithQueries ? 1 : query_tiles();
     const u32 cols = Bias::kVariesWithKeys ? 1 : key_tiles();
 #pragma unroll 1
-    for (u32 n = split; n < bias.examples_per_entry * heads * rows * cols; n += params.splits) {
+    for (u32 n = split; n < examples_per_sum() * heads * rows * cols; n += params.splits) {
       u32 sharer = n;
       const int own_key_tile = key_tile + take_digit(sharer, cols);
       const int own_query_tile = query_tile + take_digit(sharer, rows);
@@ -138,7 +141,7 @@ struct BiasGradientProducer {
   }
 
   JF_INLINE void run() {
-    const u32 items = u32(problem.batch) / problem.bias.examples_per_entry * params.sums.heads *
+    const u32 items = problem.batch / examples_per_sum() * params.sums.heads *
                       (Bias::kVariesWithQueries ? query_tiles() : 1) *
                       (Bias::kVariesWithKeys ? key_tiles() : 1);
     for (u32 round = 0, item; (item = claim(params.work_counter)) < items; ++round)

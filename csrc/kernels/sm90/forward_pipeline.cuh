@@ -16,7 +16,7 @@ struct ForwardWork {
   ExampleValues example;
   HeadValues head;
   float sink;
-  int batch, kv_head, first_query;
+  int batch, key_entry, value_entry, kv_head, first_query;
   TileWalk<Config::kHasPattern> key_tiles;
   int steps;
   bool is_end;
@@ -27,8 +27,8 @@ struct ForwardWork {
     if (steps == 0) return body(0, false);
     key_tiles.for_each([&](int tile, int, bool pattern_is_full) { body(tile, pattern_is_full); });
   }
-  JF_INLINE TokenTile keys(const Problem& problem, int tile) const {
-    return TokenTile::of_keys(problem, batch, kv_head, example.sequence, tile * Config::kTileKv);
+  JF_INLINE TokenTile keys(const Problem& problem, int entry, int tile) const {
+    return TokenTile::of_keys(problem, entry, kv_head, example.sequence, tile * Config::kTileKv);
   }
   // Rows that the sequence does not own are never written, so they need no mask.
   JF_INLINE Span queries() const {
@@ -78,6 +78,8 @@ struct ForwardProducer {
     const SlotOwner owner = slots.owner(batch, slot);
     if (!slots.is_used(owner)) return false;
     work.batch = batch;
+    work.key_entry = problem.key_sharing.entry(batch);
+    work.value_entry = problem.value_sharing.entry(batch);
     work.kv_head = u32(head) / (u32(problem.heads) / problem.kv_heads);
     work.first_query = owner.tile * kTileQ - params.query_shift;
     work.example.load(problem, owner.example);
@@ -126,7 +128,7 @@ struct ForwardProducer {
         const Span keys = {tile * kTileKv, (tile + 1) * kTileKv};
         const bool band_is_full = work.example.sequence.band.is_full(work.queries(), keys);
         const TileNote note = TileNote::of(tile, --left == 0, band_is_full, pattern_is_full);
-        const Corner corner = work.keys(params.problem, tile).corner;
+        const Corner corner = work.keys(params.problem, work.key_entry, tile).corner;
         Barrier& full = shared.k_ring.acquire(step);
         const u32 stage = shared.k_ring.stage(step++);
         shared.notes[stage] = note;
@@ -141,7 +143,8 @@ struct ForwardProducer {
     u32 step = 0;
     shared.work.for_each([&](const Work& work) {
       work.for_each_key_tile([&](int tile, bool) {
-        shared.v_ring.load(shared.v, step++, params.v, work.keys(params.problem, tile));
+        shared.v_ring.load(shared.v, step++, params.v,
+                           work.keys(params.problem, work.value_entry, tile));
       });
     });
   }
