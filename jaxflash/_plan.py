@@ -76,11 +76,13 @@ class Features:
 
 
 @dataclass(frozen=True)
-class ForwardPlan:
+class QueryPlan:
     tile_q: int
     tile_kv: int
     query_stages: int
-    query_shift: int
+    key_stages: int
+    value_stages: int
+    query_shift: int = 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class BackwardPlan:
     group_splits: int
     section: int
     sums_dq: bool
+    query_pass: QueryPlan | None  # if dq has a kernel of its own
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def _forward_tiles(sizes: Sizes, variant: Variant, features: Features) -> tuple[
     return 128, 112 if widest <= 192 else 80
 
 
-def plan_forward(sizes: Sizes, variant: Variant, features: Features) -> ForwardPlan:
+def plan_forward(sizes: Sizes, variant: Variant, features: Features) -> QueryPlan:
     tile_q, tile_kv = _forward_tiles(sizes, variant, features)
     query_bytes = tile_q * _row_bytes(sizes.head_dim)
     key_bytes = _row_bytes(sizes.head_dim) + _row_bytes(sizes.value_dim)
@@ -131,7 +134,23 @@ def plan_forward(sizes: Sizes, variant: Variant, features: Features) -> ForwardP
     # Tiles that count from the end leave the partial one first: under a causal mask, the cheapest.
     may_shift = not (variant.is_ragged or features.has_pattern or features.bias is not Bias.NONE)
     shift = -sizes.query_length % tile_q if may_shift else 0
-    return ForwardPlan(tile_q, tile_kv, query_stages, shift)
+    return QueryPlan(tile_q, tile_kv, query_stages, 2, 2, shift)
+
+
+def _plan_query_gradient(sizes: Sizes, features: Features) -> QueryPlan:
+    tile_q = 128
+    tile_kv = 128 if sizes.head_dim <= 128 and features.count <= features.has_pattern else 64
+    key_row, value_row = _row_bytes(sizes.head_dim), _row_bytes(sizes.value_dim)
+
+    def room_left(query_stages: int, key_stages: int, value_stages: int) -> int:
+        bias = 2 * tile_q * _row_bytes(tile_kv * features.bias_bytes // 2)
+        keys = tile_kv * (key_stages * key_row + value_stages * value_row)
+        return _ROOM - query_stages * tile_q * (key_row + value_row) - keys - bias
+
+    while room_left(1, 2, 1) < 0:
+        tile_kv //= 2
+    choices = (2, 3, 2), (1, 3, 2), (1, 2, 2), (1, 2, 1)
+    return QueryPlan(tile_q, tile_kv, *next(x for x in choices if room_left(*x) >= 0))
 
 
 def _backward_tiles(sizes: Sizes, features: Features) -> tuple[int, int]:
@@ -154,15 +173,28 @@ def _has_documents(variant: Variant) -> bool:
     return variant.sequences > 1 or any(node.kind == "Segments" for node in variant.pattern)
 
 
-def _group_splits(sizes: Sizes, variant: Variant, partition: Partition, key_tiles: int) -> int:
+def _prefers_query_pass(sizes: Sizes, variant: Variant, features: Features) -> bool:
+    """A pass of its own repeats two products, and spares dq's float32 sums and their turns."""
+    if max(sizes.head_dim, sizes.value_dim) > 128:
+        return True
+    if variant.reproducible and features.has_pattern:  # unrelated rows would wait for each other
+        return True
+    mean_keys = sizes.key_length / 2 if variant.is_banded else sizes.key_length
+    break_even = (12 if variant.reproducible else 5.5) * sizes.head_dim
+    return features.count == 0 and variant.sequences == 1 and mean_keys <= break_even
+
+
+def _group_splits(
+    sizes: Sizes, variant: Variant, partition: Partition, key_tiles: int, sums_dq: bool
+) -> int:
     """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
     # The heads of a single key head may themselves be sharded.
     group = sizes.heads // max([sizes.kv_heads, *partition.groups[-1:]])
     items = ceil_div(sizes.batch * sizes.kv_heads * key_tiles, partition.devices)
     # What a head's key tiles share: its queries, output gradients and float32 sums. Little of it is
     # in use at once within documents, or where turns hold blocks with the same queries together.
-    head_bytes = sizes.query_length * (6 * sizes.head_dim + 2 * sizes.value_dim)
-    if _has_documents(variant) or (variant.reproducible and not variant.is_windowed):
+    head_bytes = sizes.query_length * ((2 + 4 * sums_dq) * sizes.head_dim + 2 * sizes.value_dim)
+    if _has_documents(variant) or (variant.reproducible and sums_dq and not variant.is_windowed):
         head_bytes = 0
     for splits in range(1, group):
         fills_gpu = splits * items >= 1.9 * _MULTIPROCESSORS
@@ -171,17 +203,15 @@ def _group_splits(sizes: Sizes, variant: Variant, partition: Partition, key_tile
     return group
 
 
-def _section(sizes: Sizes, variant: Variant, key_tiles: int, steps: int) -> int:
+def _section(variant: Variant, key_tiles: int, steps: int, takes_turns: bool) -> int:
     """How many heads' key tiles are claimed side by side; see schedule.cuh."""
     # Four waves give a long document that comes late some company.
     section = ceil_div(4 * _MULTIPROCESSORS, key_tiles) if _has_documents(variant) else 1
-    if not variant.reproducible:
+    if not takes_turns:
         return section
-    # Key tiles that take turns should start `lag` steps apart, or they spend that time waiting.
-    # Short sequences of large heads get less, as their many heads would crowd L2.
-    lag = 1.2 if steps <= 16 and sizes.head_dim > 64 else 2
+    # Key tiles that take turns should start two steps apart, or they spend that time waiting.
     mean_steps = steps / 2 if variant.is_banded else steps
-    return max(section, math.ceil(lag * _MULTIPROCESSORS / mean_steps))
+    return max(section, math.ceil(2 * _MULTIPROCESSORS / mean_steps))
 
 
 def plan_backward(
@@ -190,18 +220,22 @@ def plan_backward(
     tile_q, tile_kv = _backward_tiles(sizes, features)
     widest = max(sizes.head_dim, sizes.value_dim)
     key_tiles = ceil_div(sizes.key_length, tile_kv)
-    splits = _group_splits(sizes, variant, partition, key_tiles)
-    steps = ceil_div(sizes.query_length, tile_q) * (sizes.heads // sizes.kv_heads // splits)
     # Where one key tile meets every query, its dq is final.
     meets_all = not (variant.is_banded or variant.is_ragged or features.has_pattern)
+    is_final = meets_all and key_tiles == 1 and widest <= 128
+    has_query_pass = not is_final and _prefers_query_pass(sizes, variant, features)
+    sums_dq = not (is_final or has_query_pass)
+    splits = _group_splits(sizes, variant, partition, key_tiles, sums_dq)
+    steps = ceil_div(sizes.query_length, tile_q) * (sizes.heads // sizes.kv_heads // splits)
     return BackwardPlan(
         wide=widest > 128,
         tile_q=tile_q,
         tile_kv=tile_kv,
         out_stages=2 if widest <= 192 or (tile_kv <= 64 and not features.bias_bytes) else 1,
         group_splits=splits,
-        section=_section(sizes, variant, key_tiles, steps),
-        sums_dq=not (meets_all and key_tiles == 1),
+        section=_section(variant, key_tiles, steps, variant.reproducible and sums_dq),
+        sums_dq=sums_dq,
+        query_pass=_plan_query_gradient(sizes, features) if has_query_pass else None,
     )
 
 

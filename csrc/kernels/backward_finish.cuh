@@ -14,7 +14,7 @@ JF_INLINE void backward_finish(const FinishParams& params) {
   const int first_channel = threadIdx.x / 32 * 16;
   const float4* const sums = place.in(params.scratch, problem).sums(first_channel);
 
-  Fragment<Config::kTileQ> dq = {};
+  Fragment<Config::kSlotRows> dq = {};
   if (!place.is_padding(problem)) {
     JF_UNROLL for (int i = 0; i < dq.kSize; i += 4) {
       const float4 four = __ldg(sums + 8 * i + lane_index());

@@ -36,7 +36,7 @@ JF_INLINE float row_dot(const PrepareParams& params, const BlockSlot<Config>& pl
 
 template <class Config>
 JF_INLINE void backward_prepare(const PrepareParams& params) {
-  static_assert(Config::kThreads == 4 * Config::kTileQ);
+  static_assert(Config::kThreads == 4 * Config::kSlotRows);
   const Problem& problem = params.problem;
   const BlockSlot<Config> place(problem);
   const auto scratch = place.in(params.scratch, problem);
@@ -60,7 +60,7 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   if (Config::kSumsDq && !is_padding) {
     float4* const sums = scratch.sums();
     for (int i = threadIdx.x; i < scratch.kSumFloats / 4; i += Config::kThreads) sums[i] = {};
-    if (threadIdx.x < Config::kDqTurns) scratch.turns()[threadIdx.x] = 0;
+    if (threadIdx.x == 0) *scratch.turn() = 0;
   }
 
   const bool is_empty = stats.log_sum == -infinity();

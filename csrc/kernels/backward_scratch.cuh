@@ -9,9 +9,9 @@ namespace jaxflash {
 template <class Config>
 struct QueryTileScratch {
   static constexpr int kChannelBlocks = ceil_div(Config::kHeadDim, 16);
-  static constexpr int kSumFloats = 16 * kChannelBlocks * Config::kTileQ;
+  static constexpr int kSumFloats = 16 * kChannelBlocks * Config::kSlotRows;
   static constexpr int kSlopeSums = 8;  // one for each warp that adds to them
-  using Terms = RowTerms<Config::kTileQ>;
+  using Terms = RowTerms<Config::kSlotRows>;
   static_assert(sizeof(Terms) == 4 * Config::kTermFloats && kSumFloats == Config::kSumFloats &&
                 kSlopeSums == Config::kSlopeSums);
 
@@ -19,18 +19,18 @@ struct QueryTileScratch {
   u32 index;  // the host limits the number of slots
 
   static JF_INLINE u32 index_of(const Problem& problem, int batch, int head, int slot) {
-    const u32 slots = Slots<kQueries, Config::kTileQ>{problem}.count();
+    const u32 slots = Slots<kQueries, Config::kSlotRows>{problem}.count();
     return (batch * problem.heads + head) * slots + slot;
   }
 
   JF_INLINE Terms* terms() const { return static_cast<Terms*>(scratch.row_terms) + index; }
-  JF_INLINE u32* turns() const { return scratch.dq_turns + i64(index) * Config::kDqTurns; }
+  JF_INLINE u32* turn() const { return scratch.dq_turns + index; }
   JF_INLINE float* slope_sums() const { return scratch.slope_sums + i64(index) * kSlopeSums; }
 
   // dq is summed transposed and in register order: for each 16 channels and each 8 queries, the
   // four floats of lane 0, then those of lane 1, and so on. Every access is then contiguous.
   JF_INLINE float4* sums(int first_channel = 0, int first_query = 0) const {
-    const int offset = first_channel * Config::kTileQ + 16 * first_query;
+    const int offset = first_channel * Config::kSlotRows + 16 * first_query;
     return reinterpret_cast<float4*>(scratch.dq_sums + i64(index) * kSumFloats + offset);
   }
 
@@ -45,11 +45,36 @@ struct QueryTileScratch {
   }
 };
 
+// The scratch of a warp's 16 queries, for kernels with tiles of another size. A warp wholly past
+// its sequence reads the sequence's last terms, and its results are never written.
+template <class Config>
+struct WarpScratch {
+  static constexpr int kRows = Config::kSlotRows;
+  QueryTileScratch<Config> tile;
+  int first_row;
+  bool exists;
+
+  JF_INLINE WarpScratch(const BackwardScratch& scratch, const Problem& problem, int batch,
+                        int example, int head, const Sequence& sequence, int first_query)
+      : tile{scratch,
+             QueryTileScratch<Config>::index_of(
+                 problem, batch, head,
+                 Slots<kQueries, kRows>{problem}.first_of(batch, example, sequence.query_start) +
+                     u32(lesser(first_query, sequence.query_rows - 1)) / kRows)},
+        first_row(u32(first_query) % kRows),
+        exists(first_query < sequence.query_rows) {}
+
+  JF_INLINE TermsOfRows terms() const { return {*tile.terms(), first_row}; }
+  JF_INLINE void write_slope_sum(float sum) const {
+    if (exists && lane_index() == 0) tile.slope_sums()[first_row / 16] = sum;
+  }
+};
+
 // For kernels with one block for each query slot of each head. They run backwards, because the
 // main kernel ends on the last heads and starts on the first, which are then still in L2.
 template <class Config>
 struct BlockSlot {
-  using Tiles = Slots<kQueries, Config::kTileQ>;
+  using Tiles = Slots<kQueries, Config::kSlotRows>;
   int batch, head, slot;
   SlotOwner owner;
 
@@ -61,7 +86,7 @@ struct BlockSlot {
   }
 
   JF_INLINE bool is_used() const { return Tiles::is_used(owner); }
-  JF_INLINE int first_query() const { return owner.tile * Config::kTileQ; }
+  JF_INLINE int first_query() const { return owner.tile * Config::kSlotRows; }
   // The main kernel never visits such a tile, so its sums are left alone.
   JF_INLINE bool is_padding(const Problem& problem) const {
     return problem.has_lengths &&

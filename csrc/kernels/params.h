@@ -100,9 +100,19 @@ struct BackwardParams {
   TensorMap q, k, v, d_out, bias;
   Tensor dq, dk, dv;
   BackwardScratch scratch;
-  Side by_keys, by_queries;
+  Side by_keys;
   int group_splits;  // parts into which the query heads of one key head are divided
   int section;       // see WorkOrder
+  Problem problem;
+};
+
+struct QueryGradientParams {
+  TensorMap q, k, v, d_out, bias;
+  Tensor dq;
+  BackwardScratch scratch;
+  u32* work_counter;
+  Side by_queries;
+  int query_shift;
   Problem problem;
 };
 
@@ -115,7 +125,7 @@ struct FinishParams {
 struct BiasGradientParams {
   TensorMap q, k, v, d_out, bias;
   Side sums;  // (entries, bias heads * splits, rows, cols), each shared by one run of examples
-  const void* row_terms;
+  BackwardScratch scratch;
   u32* work_counter;
   Side by_queries;
   int splits;  // parts into which the tiles that share a bias tile are divided

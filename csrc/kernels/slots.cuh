@@ -23,8 +23,11 @@ struct Slots {
   JF_INLINE int rows() const { return kAxis == kQueries ? problem.query_rows : problem.key_rows; }
   JF_INLINE u32 count() const { return u32(rows() - 1) / kTile + problem.sequences_per_batch; }
 
+  JF_INLINE int first_of(int batch, int example, int start) const {
+    return u32(start) / kTile + (example - batch * problem.sequences_per_batch);
+  }
   JF_INLINE int first_of(int batch, int example) const {
-    return u32(span(example).begin) / kTile + (example - batch * problem.sequences_per_batch);
+    return first_of(batch, example, span(example).begin);
   }
 
   JF_INLINE SlotOwner owner(int batch, int slot) const {

@@ -76,12 +76,4 @@ struct TileWalk {
   }
 };
 
-// How many tiles before `tile` a line visits.
-JF_INLINE u32 count_before(const TileBits* line, int first_tile, int tile) {
-  u32 total = __popc(line[tile >> 5].any & ((1u << (tile & 31)) - 1));
-#pragma unroll 4
-  for (int word = first_tile >> 5; word < tile >> 5; ++word) total += __popc(line[word].any);
-  return total;
-}
-
 }  // namespace jaxflash

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxflash._cuda import launch_list, tile_table
+from jaxflash._cuda import launch_list, query_pass, tile_table
 from jaxflash._cuda.launch_list import Buffer, Expression, Int32, Params
-from jaxflash._cuda.params import UNSET_SIDE, Call, Config
+from jaxflash._cuda.params import Call, Config
 from jaxflash._jit import source
 from jaxflash._jit.source import Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
@@ -15,7 +15,7 @@ from jaxflash._values import ceil_div
 
 
 @dataclass(frozen=True)
-class _Scratch:
+class Scratch:
     """What the kernels share; see backward_scratch.cuh."""
 
     buffers: dict[str, Buffer | None]
@@ -23,16 +23,15 @@ class _Scratch:
     query_slots: Expression  # of all examples and heads
 
     @classmethod
-    def of(cls, call: Call, plan: BackwardPlan, wanted: Wanted) -> "_Scratch":
+    def of(cls, call: Call, plan: BackwardPlan, wanted: Wanted) -> "Scratch":
         sizes = call.sizes
         slots = call.slots(sizes.query_length, plan.tile_q)
         config: Config = dict(
             **call.dims(),
-            kTileQ=plan.tile_q,
+            kSlotRows=plan.tile_q,
             kTermFloats=3 * plan.tile_q + 4,
             kSumFloats=plan.tile_q * 16 * ceil_div(sizes.head_dim, 16),
             kSlopeSums=8,
-            kDqTurns=2 if plan.wide else 1,
             kSumsDq=plan.sums_dq,
         )
 
@@ -42,7 +41,7 @@ class _Scratch:
         buffers = dict(
             row_terms=per_slot(config["kTermFloats"], True),
             dq_sums=per_slot(config["kSumFloats"], plan.sums_dq),
-            dq_turns=per_slot(config["kDqTurns"], plan.sums_dq),
+            dq_turns=per_slot(1, plan.sums_dq),
             slope_sums=per_slot(config["kSlopeSums"], wanted.slopes),
             work_counter=call.counter(),
         )
@@ -54,21 +53,25 @@ class _Scratch:
 
 def add_launches(
     call: Call, outcome: Outcome, plan: BackwardPlan, wanted: Wanted
-) -> tuple[Gradients, Buffer | None]:
-    """Gives the gradients, and the row terms for the bias gradient.
+) -> tuple[Gradients, Scratch]:
+    """Gives the gradients, and the scratch for the bias gradient.
 
     Those of the slopes, and of keys and values whose parts are kept apart, remain to be summed.
     """
     query, key, value, _ = call.operands
-    scratch = _Scratch.of(call, plan, wanted)
+    scratch = Scratch.of(call, plan, wanted)
     dq = call.tokens_like(query, np.float32 if wanted.scale else None)
     dk, dv = (_key_gradient(call, plan, x) for x in (key, value))
     _prepare(call, outcome, plan, wanted, scratch)
     gradients = Gradients(dq, dk, dv, slopes=scratch.buffers["slope_sums"])
     _main(call, outcome, plan, wanted, scratch, gradients)
+    if plan.query_pass:
+        config = scratch.config | _dq_config(dq, wanted) | dict(kFindsSlopes=wanted.slopes)
+        params: Params = dict(dq=call.tensor(dq), scratch=scratch.params())
+        query_pass.launch(call, plan.query_pass, "query_gradient", config, params, outcome.d_out)
     if plan.sums_dq:
         _finish(call, wanted, scratch, dq)
-    return gradients, scratch.buffers["row_terms"]
+    return gradients, scratch
 
 
 def _keeps_parts_apart(call: Call, plan: BackwardPlan) -> bool:
@@ -95,7 +98,7 @@ def _dq_config(dq: Buffer, wanted: Wanted) -> Config:
 
 
 def _prepare(
-    call: Call, outcome: Outcome, plan: BackwardPlan, wanted: Wanted, scratch: _Scratch
+    call: Call, outcome: Outcome, plan: BackwardPlan, wanted: Wanted, scratch: Scratch
 ) -> None:
     kernel = Kernel(
         header="backward_prepare.cuh",
@@ -122,7 +125,7 @@ def _main(
     outcome: Outcome,
     plan: BackwardPlan,
     wanted: Wanted,
-    scratch: _Scratch,
+    scratch: Scratch,
     gradients: Gradients,
 ) -> None:
     orders_dq = call.variant.reproducible and plan.sums_dq
@@ -130,13 +133,15 @@ def _main(
     config: Config = dict(
         KeyGradient="SharedSum" if shares_sums else source.type_name(gradients.key.dtype),
         kWide=plan.wide,
+        kTileQ=plan.tile_q,
         kTileKv=plan.tile_kv,
+        kFindsDq=not plan.query_pass,
         kOutStages=plan.out_stages,
         kOrdersDq=orders_dq,
         kKeepsPartsApart=_keeps_parts_apart(call, plan),
-        kFindsSlopes=wanted.slopes,
+        kFindsSlopes=wanted.slopes and not plan.query_pass,
     )
-    if not plan.sums_dq:
+    if not (plan.sums_dq or plan.query_pass):
         config |= _dq_config(gradients.query, wanted)
     kernel = Kernel(
         header="sm90/backward.cuh",
@@ -156,7 +161,6 @@ def _main(
         dv=call.tensor(gradients.value),
         scratch=scratch.params(),
         by_keys=tile_table.classify(call, *tiles, by_keys=True),
-        by_queries=tile_table.classify(call, *tiles) if orders_dq else UNSET_SIDE,
         group_splits=Int32(plan.group_splits),
         section=Int32(plan.section),
         problem=call.problem(),
@@ -165,7 +169,7 @@ def _main(
     call.launches.launch(kernel, launch_list.persistent_grid(items), params)
 
 
-def _finish(call: Call, wanted: Wanted, scratch: _Scratch, dq: Buffer) -> None:
+def _finish(call: Call, wanted: Wanted, scratch: Scratch, dq: Buffer) -> None:
     kernel = Kernel(
         header="backward_finish.cuh",
         function="backward_finish",

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxflash._cuda import launch_list, tile_table
+from jaxflash._cuda.backward import Scratch
 from jaxflash._cuda.launch_list import Buffer, Int32, Params
 from jaxflash._cuda.params import Call, Config
 from jaxflash._jit import source
@@ -16,8 +17,7 @@ def add_launches(
     plan: BiasGradientPlan,
     shape: tuple[int, ...],
     d_out: Buffer,
-    row_terms: Buffer,
-    term_rows: int,
+    scratch: Scratch,
 ) -> Buffer:
     """Gives sums for a gradient of this shape, with `splits` of them for each of its heads.
 
@@ -40,7 +40,6 @@ def add_launches(
         kTileQ=plan.tile_q,
         kTileKv=plan.tile_kv,
         kStages=plan.stages,
-        kTermRows=term_rows,
     )
     kernel = Kernel(
         header="sm90/bias_gradient.cuh",
@@ -49,12 +48,12 @@ def add_launches(
         dtype=call.dtype,
         threads=384,
         shared_bytes=SHARED_LIMIT,
-        config=call.dims() | call.scoring() | config,
+        config=scratch.config | call.scoring() | config,
     )
     params: Params = dict(
         **call.operand_maps(plan.tile_q, plan.tile_kv, d_out),
         sums=call.side(sums),
-        row_terms=row_terms.address,
+        scratch=scratch.params(),
         work_counter=work_counter.address,
         by_queries=tile_table.classify(call, plan.tile_q, plan.tile_kv),
         splits=Int32(plan.splits),

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from jaxflash import _custom_call, _native, _plan  # type: ignore[attr-defined]
 from jaxflash._cuda import backward as backward_launches
-from jaxflash._cuda import bias_gradient, device
-from jaxflash._cuda import forward as forward_launches
+from jaxflash._cuda import bias_gradient, device, query_pass
 from jaxflash._cuda.launch_list import LaunchList
 from jaxflash._cuda.params import Call
 from jaxflash._jit import source
@@ -89,7 +88,7 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     call, arguments = _begin(operands, None, variant, partition)
     plan = _plan.plan_forward(call.sizes, variant, call.features)
-    out, stats = _run(call.launches, arguments, forward_launches.add_launches(call, plan))
+    out, stats = _run(call.launches, arguments, query_pass.add_forward(call, plan))
     return out[..., : operands.value.shape[-1]], stats
 
 
@@ -99,14 +98,11 @@ def backward(
     call, arguments = _begin(operands, outcome, variant, partition)
     plan = _plan.plan_backward(call.sizes, variant, call.features, partition)
     outcome, bias = call.launches.arguments[1], operands.sides.bias
-    buffers, row_terms = backward_launches.add_launches(call, outcome, plan, wanted)
+    buffers, scratch = backward_launches.add_launches(call, outcome, plan, wanted)
     if wanted.bias:
-        assert row_terms
         shape = wanted.bias_shape(call.sizes.batch_shape, bias)
         bias_plan = _plan.plan_bias_gradient(call.sizes, call.features, shape)
-        sums = bias_gradient.add_launches(
-            call, bias_plan, shape, outcome.d_out, row_terms, plan.tile_q
-        )
+        sums = bias_gradient.add_launches(call, bias_plan, shape, outcome.d_out, scratch)
         buffers = buffers._replace(bias=sums)
     dq, dk, dv, d_bias, d_slopes = _run(call.launches, arguments, buffers)
     return Gradients(

@@ -4,7 +4,8 @@
 //   probs = exp(q k^T - lse)      d_scores = probs * (d_out v^T - delta)
 //   dv += probs^T d_out           dk += d_scores^T q           dq += d_scores k
 //
-// dq is added to float32 sums in global memory. The scale is applied to dk and dq once, at the end.
+// dq is added to float32 sums in global memory, unless it is left to query_gradient.cuh. The scale
+// is applied to dk and dq once, at the end.
 // In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two may keep
 // dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh or
 // backward_wide.cuh does.
@@ -49,31 +50,24 @@ JF_INLINE void consume_backward(Group group) {
 
 template <class Config, class Shared>
 JF_INLINE void backward_over(const BackwardParams& params) {
-  static_assert(sizeof(Shared) <= kSharedLimit);
   static_assert(Config::kThreads == kGroupThreads * (kBackwardGroups + 1));
-  Shared& shared = shared_storage<Shared>();
-  const int warp = uniform(threadIdx.x / 32) - kGroupWarps;
-  if (threadIdx.x == 0) shared.init();
-  publish_barriers();
-
-  if (warp < 0) {
-    Registers<kBackwardGroups>::become_producer();
-    if (!elect_one()) return;
-    const BackwardProducer<Config, Shared> producer = {params, shared};
-    if (warp == -1) producer.load_queries();
-    if (warp == -2) producer.claim_and_load_keys();
-    if (Config::kOrdersDq && warp == -3) producer.take_turns();
-    if (Config::kOrdersDq && warp == -4) shared.turns.pass_on_each();
-  } else {
-    Registers<kBackwardGroups>::become_consumer();
-    if constexpr (!Config::kWide) {
-      consume_backward<Config>(NarrowGroup<Config>{params, shared, warp});
-    } else if (warp < kGroupWarps) {
-      consume_backward<Config>(WideGroup<Config, 0>{params, shared, warp});
-    } else {
-      consume_backward<Config>(WideGroup<Config, 1>{params, shared, warp});
-    }
-  }
+  divide_roles<Config, Shared, 24>(
+      [&](Shared& shared, int warp) {
+        const BackwardProducer<Config, Shared> producer = {params, shared};
+        if (warp == 3) producer.load_queries();
+        if (warp == 2) producer.claim_and_load_keys();
+        if (Config::kOrdersDq && warp == 1) producer.take_turns();
+        if (Config::kOrdersDq && warp == 0) shared.turns.pass_on_each();
+      },
+      [&](Shared& shared, int warp) {
+        if constexpr (!Config::kWide) {
+          consume_backward<Config>(NarrowGroup<Config>{params, shared, warp});
+        } else if (warp < kGroupWarps) {
+          consume_backward<Config>(WideGroup<Config, 0>{params, shared, warp});
+        } else {
+          consume_backward<Config>(WideGroup<Config, 1>{params, shared, warp});
+        }
+      });
 }
 
 template <class Config>

@@ -4,7 +4,8 @@
 //   scores^T = k q^T          d_probs^T = v d_out^T
 //   dv += probs^T d_out       dk += d_scores^T q
 //   dq^T = k^T d_scores^T     over both groups' keys, so d_scores goes through shared memory
-// The groups divide dq by channels, or by queries if one panel holds every channel.
+// The groups divide dq by channels, or by queries if one panel holds every channel. Without
+// Config::kFindsDq, they leave it to query_gradient.cuh and never meet.
 #pragma once
 
 #include "sm90/backward_step.cuh"
@@ -52,6 +53,7 @@ struct NarrowGroup {
     step.prepare();
 
     await_products<1>(scores);
+    if (!Config::kFindsDq) shared.k_ring.release(0, step.tile.is_last());
     step.find_probabilities(scores, terms);
     pin(scores);
 
@@ -61,26 +63,35 @@ struct NarrowGroup {
     step.scorer.drop(scores);
     probs.pack(scores);
     packed_d_scores.pack(d_scores);
-    exchange.store(packed_d_scores, 16 * warp, 0);
-    shared.send_exchange(count);
+    if constexpr (Config::kFindsDq) {
+      exchange.store(packed_d_scores, 16 * warp, 0);
+      shared.send_exchange(count);
+    }
     start_product<kTileQ, kAdd>(dv, probs, d_out.summed_along_rows());
 
     // dq goes between the other two, so that dv hides the exchange and dk hides the additions.
     const int panel = kDividesQueries ? 0 : group;
     const int first_query = kDividesQueries ? group * kDqQueries : 0;
     Fragment<kDqQueries> dq;
-    shared.await_exchange(count);
-    start_product<Config::kTileKv, kOverwrite>(dq, shared.k[0].summed_along_rows(panel),
-                                               exchange.summed_along_rows(first_query));
-    await_products<1>(dv, probs);
-    shared.d_out_ring.release(count);
+    if constexpr (Config::kFindsDq) {
+      shared.await_exchange(count);
+      start_product<Config::kTileKv, kOverwrite>(dq, shared.k[0].summed_along_rows(panel),
+                                                 exchange.summed_along_rows(first_query));
+      await_products<1>(dv, probs);
+      shared.d_out_ring.release(count);
+    }
     start_product<kTileQ, kAdd>(dk, packed_d_scores, q.summed_along_rows());
 
-    step.begin_turn();
-    await_products<1>(dq);
-    shared.k_ring.release(0, step.tile.is_last());
-    step.add_dq(dq, kPanelCols * panel + warp % kGroupWarps * 16, first_query);
-    step.end_turn();
+    if constexpr (Config::kFindsDq) {
+      step.begin_turn();
+      await_products<1>(dq);
+      shared.k_ring.release(0, step.tile.is_last());
+      step.add_dq(dq, kPanelCols * panel + warp % kGroupWarps * 16, first_query);
+      step.end_turn();
+    } else {
+      await_products<1>(dv, probs);
+      shared.d_out_ring.release(count);
+    }
     await_products<0>(dk, packed_d_scores);
     shared.q_ring.release(count);
     return step.tile.is_last();

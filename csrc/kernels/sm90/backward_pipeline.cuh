@@ -189,26 +189,22 @@ struct BackwardProducer {
   JF_INLINE u32 turn_of(const Work& work, const StepNote& note) const {
     const int tile = note.tile.tile();
     const Span keys = work.example.sequence.band.keys_for({tile * kTileQ, (tile + 1) * kTileQ});
-    const int first_tile = u32(keys.begin) / kTileKv;
-    if (!Config::kHasPattern) return work.key_tile - first_tile;
-    const auto table = params.by_queries.matrix<TileBits>(work.example.example, note.head.head);
-    return count_before(table.row(work.first_query_slot + tile), first_tile, work.key_tile);
+    static_assert(!Config::kOrdersDq || !Config::kHasPattern);
+    return work.key_tile - u32(keys.begin) / kTileKv;
   }
 
   JF_INLINE void take_turns() const {
-    u32 step = 0, taken = 0;
+    u32 step = 0;
     shared.work.for_each([&](const Work& work) {
       for (const u32 end = step + work.steps; step != end; ++step) {
         // The note stays until we are done with it, as its step cannot end before it has a turn.
         shared.q_ring.wait(step);
         const StepNote& note = shared.notes[shared.q_ring.stage(step)];
-        u32* const counters = Scratch{params.scratch, note.scratch_index}.turns();
-        const u32 turn = turn_of(work, note);
-        for (int part = 0; part < Config::kDqTurns; ++part)
-          shared.turns.take(taken++, counters + part, turn);
+        shared.turns.take(step, Scratch{params.scratch, note.scratch_index}.turn(),
+                          turn_of(work, note));
       }
     });
-    shared.turns.take(taken, nullptr, 0);
+    shared.turns.take(step, nullptr, 0);
   }
 };
 

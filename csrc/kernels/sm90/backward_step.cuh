@@ -46,9 +46,8 @@ struct BackwardStep {
     scorer.to_product_gradients(d_probs);
   }
 
-  // A step adds to dq in Config::kDqTurns parts.
-  JF_INLINE void begin_turn(int part = 0) const {
-    if (Config::kOrdersDq) shared.turns.begin(count * Config::kDqTurns + part);
+  JF_INLINE void begin_turn() const {
+    if (Config::kOrdersDq) shared.turns.begin(count);
   }
 
   // The fragment's rows are channels and its columns are queries.
@@ -65,11 +64,10 @@ struct BackwardStep {
     }
   }
 
-  JF_INLINE void end_turn(int part = 0) const {
+  JF_INLINE void end_turn() const {
     static_assert(Config::kSlopeSums == kBackwardWarps);
-    if (Config::kFindsSlopes && part == 0 && lane_index() == 0)
-      atomicAdd(scratch.slope_sums() + warp, d_slope);
-    if (Config::kOrdersDq) shared.turns.end(count * Config::kDqTurns + part);
+    if (Config::kFindsSlopes && lane_index() == 0) atomicAdd(scratch.slope_sums() + warp, d_slope);
+    if (Config::kOrdersDq) shared.turns.end(count);
   }
 };
 

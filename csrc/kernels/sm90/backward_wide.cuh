@@ -3,7 +3,8 @@
 // Each group computes the scores of half the keys, and shares them through shared memory:
 //   scores = q k^T            d_probs = d_out v^T
 // Then each takes every other panel of 64 channels, over all the keys:
-//   dv^T += d_out^T probs     dk^T += q^T d_scores     dq^T = k^T d_scores^T
+//   dv^T += d_out^T probs     dk^T += q^T d_scores
+// dq is left to query_gradient.cuh, since so few keys would add to it too often.
 #pragma once
 
 #include "sm90/backward_step.cuh"
@@ -58,7 +59,7 @@ struct WideGroup {
   using Element = typename Config::Element;
   static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv, kOwnKeys = kTileKv / 2;
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
-  static_assert(kTileQ == 64 && kHeadDim <= 4 * kPanelCols);
+  static_assert(!Config::kFindsDq && kTileQ == 64 && kHeadDim <= 4 * kPanelCols);
 
   using Step = BackwardStep<Config, WideShared<Config>, false, kOwnKeys>;
 
@@ -90,6 +91,7 @@ struct WideGroup {
     step.prepare();
 
     await_products<1>(scores);
+    shared.k_ring.release(0, step.tile.is_last());
     step.find_probabilities(scores, terms);
     Fragment<kOwnKeys> kept = scores;
     step.scorer.drop(kept);
@@ -104,27 +106,6 @@ struct WideGroup {
     shared.send_exchange(count);
   }
 
-  // Computes one panel of dq, and adds it to global memory while gradient += tile^T weights runs.
-  template <int kPanel, class Gradient, class Tile, class Weights>
-  JF_INLINE void add_dq_under(Gradient& gradient, const Tile& tile, const Weights& weights,
-                              const Step& step) {
-    if constexpr (kPanel * kPanelCols < kHeadDim) {
-      Fragment<kTileQ> dq;
-      const auto& d_scores = shared.exchange[step.count % 2].d_scores;
-      start_product<kTileKv, kOverwrite>(dq, shared.k[0].summed_along_rows(kPanel),
-                                         d_scores.summed_along_columns());
-      gradient.template start_adding<kTileQ>(tile, weights);
-      step.begin_turn(kPanel / 2);
-      await_products<Gradient::kCount>(dq);
-      step.add_dq(dq, kPanel * kPanelCols + warp_row, 0);
-    } else {
-      gradient.template start_adding<kTileQ>(tile, weights);
-      step.begin_turn(kPanel / 2);
-    }
-    step.end_turn(kPanel / 2);
-    await_products<0>(gradient);
-  }
-
   // Returns whether this was the keys' last step.
   JF_INLINE bool run(const BackwardWork<Config>& work, u32 count) {
     shared.q_ring.wait(count);
@@ -134,10 +115,11 @@ struct WideGroup {
     const auto& q = shared.q[shared.q_ring.stage(count)];
     const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     shared.await_exchange(count);
-    add_dq_under<kGroup>(dv, d_out, exchange.probs, step);
+    dv.template start_adding<kTileQ>(d_out, exchange.probs);
+    dk.template start_adding<kTileQ>(q, exchange.d_scores);
+    await_products<decltype(dk)::kCount>(dv);
     shared.d_out_ring.release(count);
-    add_dq_under<kGroup + 2>(dk, q, exchange.d_scores, step);
-    shared.k_ring.release(0, step.tile.is_last());
+    await_products<0>(dk);
     shared.q_ring.release(count);
     return step.tile.is_last();
   }

@@ -13,9 +13,9 @@
 //   bias       loading warp  each consumer warp, after writing the tile
 #pragma once
 
+#include "backward_scratch.cuh"
 #include "schedule.cuh"
 #include "score.cuh"
-#include "slots.cuh"
 #include "sm90/bias.cuh"
 #include "tile_table.cuh"
 
@@ -152,7 +152,7 @@ struct BiasGradientProducer {
 
 template <class Config>
 struct BiasGradientConsumer {
-  static constexpr int kTileKv = Config::kTileKv, kTermRows = Config::kTermRows;
+  static constexpr int kTileKv = Config::kTileKv;
 
   const BiasGradientParams& params;
   BiasGradientShared<Config>& shared;
@@ -177,19 +177,14 @@ struct BiasGradientConsumer {
       start_products<kChannels, true, kFirst + kPanelCols>(to);
   }
 
-  // A warp wholly past the last query reads the last terms, and is masked.
-  JF_INLINE TermsOfRows terms_of(const BiasStep& step, int first_query) const {
-    const u32 slots = Slots<kQueries, kTermRows>{params.problem}.count();
-    const i64 index = params.problem.head_index(step.example.example, step.head.head) * slots +
-                      min(u32(first_query) / kTermRows, slots - 1);
-    return {static_cast<const RowTerms<kTermRows>*>(params.row_terms)[index],
-            first_query % kTermRows};
-  }
-
   JF_INLINE void add(const BiasStep& step) {
     const TileNote note = {uniform(step.note.bits)};
     const TilePlace first = {step.first.query + 16 * warp, note.tile() * kTileKv};
-    const TermsOfRows terms = terms_of(step, first.query);
+    const int example = step.example.example;
+    const TermsOfRows terms =
+        WarpScratch<Config>(params.scratch, params.problem, example, example, step.head.head,
+                            step.example.sequence, first.query)
+            .terms();
     Scorer<Config, false, kTileKv> scorer(params.problem, step.example.scale, note);
     scorer.prepare(step.example, step.head, first);
     Fragment<kTileKv> scores, d_scores;
@@ -234,21 +229,13 @@ struct BiasGradientConsumer {
 template <class Config>
 JF_INLINE void bias_gradient(const BiasGradientParams& params) {
   using Shared = BiasGradientShared<Config>;
-  using Budget = Registers<kBiasGroups, 40>;
-  static_assert(sizeof(Shared) <= kSharedLimit && Config::kTileQ == 64 * kBiasGroups);
+  static_assert(Config::kTileQ == 64 * kBiasGroups);
   static_assert(Config::kThreads == kGroupThreads * (kBiasGroups + 1));
-  Shared& shared = shared_storage<Shared>();
-  const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) shared.init();
-  publish_barriers();
-
-  if (warp < kGroupWarps) {
-    Budget::become_producer();
-    if (warp == 0 && elect_one()) BiasGradientProducer<Config>{params, shared}.run();
-  } else {
-    Budget::become_consumer();
-    BiasGradientConsumer<Config>{params, shared, warp - kGroupWarps}.run();
-  }
+  divide_roles<Config, Shared, 40>(
+      [&](Shared& shared, int warp) {
+        if (warp == 0) BiasGradientProducer<Config>{params, shared}.run();
+      },
+      [&](Shared& shared, int warp) { BiasGradientConsumer<Config>{params, shared, warp}.run(); });
 }
 
 }  // namespace jaxflash::sm90

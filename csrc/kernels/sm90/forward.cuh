@@ -1,6 +1,6 @@
 // Hopper forward pass: out = softmax(q k^T) v, one tile of queries at a time, in persistent blocks.
 //
-// Warpgroup 0 loads; see forward_pipeline.cuh. Every other warpgroup owns 64 queries. In each step
+// Warpgroup 0 loads; see query_pipeline.cuh. Every other warpgroup owns 64 queries. In each step
 // it starts the next tile's scores together with the last tile's probs * v, and computes the
 // softmax while the second product runs. The steps run on from one work item into the next, so the
 // tensor cores never drain.
@@ -14,7 +14,7 @@
 //   turns      each consumer group lets the next one start its products
 #pragma once
 
-#include "sm90/forward_pipeline.cuh"
+#include "sm90/query_pipeline.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -24,9 +24,9 @@ struct ForwardConsumer {
   static constexpr int kTileKv = Config::kTileKv;
 
   const ForwardParams& params;
-  ForwardShared<Config>& shared;
+  QueryShared<Config>& shared;
   const int warp;  // among the consumers
-  const Turns<ForwardShared<Config>::kGroups> turns = {warp / kGroupWarps};
+  const Turns<QueryShared<Config>::kGroups> turns = {warp / kGroupWarps};
 
   u32 round = 0;  // work items begun before the present one
   u32 step = 0;   // key tiles begun before the present one
@@ -154,27 +154,7 @@ struct ForwardConsumer {
 
 template <class Config>
 JF_INLINE void forward(const ForwardParams& params) {
-  using Shared = ForwardShared<Config>;
-  using Budget = Registers<Shared::kGroups, Config::kHasPattern ? 40 : 24>;
-  static_assert(sizeof(Shared) <= kSharedLimit);
-  static_assert(Config::kThreads == kGroupThreads * (Shared::kGroups + 1));
-  Shared& shared = shared_storage<Shared>();
-  const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) shared.init();
-  publish_barriers();
-
-  if (warp < kGroupWarps) {
-    Budget::become_producer();
-    if (!elect_one()) return;
-    const ForwardProducer<Config> producer = {params, shared};
-    if (warp == 0) producer.load_keys();
-    if (warp == 1) producer.load_values();
-    if (warp == 2) producer.claim_and_load_queries();
-    if (warp == 3) producer.load_bias();
-  } else {
-    Budget::become_consumer();
-    ForwardConsumer<Config>{params, shared, warp - kGroupWarps}.run();
-  }
+  keep_queries<Config, QueryShared<Config>, ForwardConsumer<Config>>(params);
 }
 
 }  // namespace jaxflash::sm90

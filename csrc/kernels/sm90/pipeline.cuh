@@ -10,7 +10,7 @@ constexpr int kGroupThreads = 128, kGroupWarps = 4;
 
 // Warpgroup 0 only loads, and gives its registers to the others. The totals must fit what the
 // launch allocated, or the consumers wait for ever.
-template <int kConsumerGroups, int kLeastForProducer = 24>
+template <int kConsumerGroups, int kLeastForProducer>
 struct Registers {
   static constexpr int kAtLaunch = 512 / (kConsumerGroups + 1) / 8 * 8;
   static constexpr int kConsumer =
@@ -78,9 +78,25 @@ struct Barrier {
   }
 };
 
-JF_INLINE void publish_barriers() {
+// Runs a block: produce(shared, warp) in one lane of each warp of warpgroup 0, and
+// consume(shared, warp) in the other groups, whose warps count from 0 again.
+template <class Config, class Shared, int kLeastForProducer, class Produce, class Consume>
+JF_INLINE void divide_roles(Produce produce, Consume consume) {
+  using Budget = Registers<Config::kThreads / kGroupThreads - 1, kLeastForProducer>;
+  static_assert(sizeof(Shared) <= kSharedLimit);
+  Shared& shared = shared_storage<Shared>();
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) shared.init();
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
+
+  if (warp < kGroupWarps) {
+    Budget::become_producer();
+    if (elect_one()) produce(shared, warp);
+  } else {
+    Budget::become_consumer();
+    consume(shared, warp - kGroupWarps);
+  }
 }
 
 // The barriers of a ring of buffers. Both sides count its uses from the start of the kernel.

@@ -1,4 +1,5 @@
-// The Hopper forward kernel's work items, shared memory and loading warps.
+// Work items, shared memory and loading warps of the Hopper kernels that keep a tile of queries
+// while keys and values go by.
 #pragma once
 
 #include "schedule.cuh"
@@ -12,7 +13,7 @@ namespace jaxflash::sm90 {
 
 // One tile of queries of one head.
 template <class Config>
-struct ForwardWork {
+struct QueryWork {
   ExampleValues example;
   HeadValues head;
   float sink;
@@ -38,22 +39,24 @@ struct ForwardWork {
 };
 
 template <class Config>
-struct ForwardShared {
-  static constexpr int kGroups = Config::kTileQ / 64, kStages = 2;
+struct QueryShared {
+  static constexpr int kGroups = Config::kTileQ / 64, kBiasStages = 2;
   using QueryTile = PanelTile<Config::kTileQ, Config::kHeadDim>;
 
   QueryTile q[Config::kQueryStages];
-  PanelTile<Config::kTileKv, Config::kHeadDim> k[kStages];
-  PanelTile<Config::kTileKv, Config::kValueDim> v[kStages];
-  BiasStages<Config, kStages> bias;
-  TileNote notes[kStages];
-  TokenRing<Config::kQueryStages> q_ring;
-  TokenRing<kStages> v_ring;
-  Ring<kStages> k_ring, bias_ring;  // the mask hides whatever keys past the length give
-  WorkQueue<ForwardWork<Config>> work;
+  PanelTile<Config::kTileKv, Config::kHeadDim> k[Config::kKeyStages];
+  PanelTile<Config::kTileKv, Config::kValueDim> v[Config::kValueStages];
+  BiasStages<Config, kBiasStages> bias;
+  TileNote notes[Config::kKeyStages];
+  TokenRing<Config::kQueryStages> q_ring, d_out_ring;
+  TokenRing<Config::kKeyStages> k_ring;
+  TokenRing<Config::kValueStages> v_ring;
+  Ring<kBiasStages> bias_ring;
+  WorkQueue<QueryWork<Config>> work;
 
   JF_INLINE void init() {
     q_ring.init(kGroups);
+    d_out_ring.init(kGroups);
     k_ring.init(kGroups);
     v_ring.init(kGroups);
     if (bias.kIsPresent) bias_ring.init(kGroups * kGroupWarps);
@@ -61,13 +64,15 @@ struct ForwardShared {
   }
 };
 
-template <class Config>
-struct ForwardProducer {
-  using Work = ForwardWork<Config>;
+template <class Config, class Shared, class Params>
+struct QueryProducer {
+  using Work = QueryWork<Config>;
   static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
 
-  const ForwardParams& params;
-  ForwardShared<Config>& shared;
+  static constexpr bool kIsBackward = requires(Params params) { params.d_out; };
+
+  const Params& params;
+  Shared& shared;
 
   // Returns false for an unused slot.
   JF_INLINE bool describe(Work& work, WorkItem item) const {
@@ -95,9 +100,12 @@ struct ForwardProducer {
     const auto tile = TokenTile::of_queries(params.problem, work.batch, work.head.head,
                                             work.example.sequence, work.first_query);
     if (Config::kQueryStages == 1 && round > 0) {
-      prefetch<typename ForwardShared<Config>::QueryTile>(params.q, tile.corner);
+      prefetch<typename Shared::QueryTile>(params.q, tile.corner);
+      if constexpr (kIsBackward)
+        prefetch<PanelTile<kTileQ, Config::kValueDim>>(params.d_out, tile.corner);
     }
     shared.q_ring.load(shared.q, round, params.q, tile);
+    if constexpr (kIsBackward) shared.d_out_ring.load(shared.d_out, round, params.d_out, tile);
   }
 
   JF_INLINE void claim_and_load_queries() const {
@@ -128,12 +136,13 @@ struct ForwardProducer {
         const Span keys = {tile * kTileKv, (tile + 1) * kTileKv};
         const bool band_is_full = work.example.sequence.band.is_full(work.queries(), keys);
         const TileNote note = TileNote::of(tile, --left == 0, band_is_full, pattern_is_full);
-        const Corner corner = work.keys(params.problem, work.key_entry, tile).corner;
-        Barrier& full = shared.k_ring.acquire(step);
-        const u32 stage = shared.k_ring.stage(step++);
-        shared.notes[stage] = note;
-        full.arrive_expecting(sizeof shared.k[0]);
-        start_load(shared.k[stage], params.k, corner, full);
+        TokenTile rows = work.keys(params.problem, work.key_entry, tile);
+        // The forward's mask hides whatever keys past the length give.
+        if (!kIsBackward) rows.rows_to_keep = kTileKv;
+        shared.k_ring.acquire(step);
+        shared.notes[shared.k_ring.stage(step)] = note;
+        shared.k_ring.start(shared.k, step, params.k, rows);
+        shared.k_ring.finish(shared.k, step++, rows);
       });
     });
   }
@@ -161,5 +170,19 @@ struct ForwardProducer {
     });
   }
 };
+
+template <class Config, class Shared, class Consumer, class Params>
+JF_INLINE void keep_queries(const Params& params) {
+  static_assert(Config::kThreads == kGroupThreads * (Shared::kGroups + 1));
+  divide_roles<Config, Shared, Config::kHasPattern ? 40 : 24>(
+      [&](Shared& shared, int warp) {
+        const QueryProducer<Config, Shared, Params> producer = {params, shared};
+        if (warp == 0) producer.load_keys();
+        if (warp == 1) producer.load_values();
+        if (warp == 2) producer.claim_and_load_queries();
+        if (warp == 3) producer.load_bias();
+      },
+      [&](Shared& shared, int warp) { Consumer{params, shared, warp}.run(); });
+}
 
 }  // namespace jaxflash::sm90

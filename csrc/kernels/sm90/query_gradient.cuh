@@ -1,0 +1,110 @@
+// dq on Hopper as a pass of its own, which sums in registers:
+//
+//   probs = exp(q k^T - lse)      d_scores = probs * (d_out v^T - delta)      dq += d_scores k
+//
+// It repeats two of backward.cuh's products, but needs no float32 sums in global memory and gives
+// the same bits on every run. Warpgroup 0 loads; see query_pipeline.cuh. Two warpgroups own 64
+// queries each, and one's arithmetic runs under the other's products.
+//
+//   barriers   filled by     freed by
+//   work       query warp    every other warp, after the item's last use
+//   q, d_out   query warp    each consumer group, after its last product with them
+//   k, note    key warp      each consumer group, after the tile's dq
+//   v          value warp    each consumer group, after the tile's d_out * v
+//   bias       bias warp     each consumer warp, after adding it
+#pragma once
+
+#include "backward_scratch.cuh"
+#include "sm90/query_pipeline.cuh"
+
+namespace jaxflash::sm90 {
+
+template <class Config>
+struct QueryGradientShared : QueryShared<Config> {
+  PanelTile<Config::kTileQ, Config::kValueDim> d_out[Config::kQueryStages];
+};
+
+template <class Config>
+struct QueryGradientConsumer {
+  using Element = typename Config::Element;
+  static constexpr int kTileKv = Config::kTileKv;
+
+  const QueryGradientParams& params;
+  QueryGradientShared<Config>& shared;
+  const int warp;
+  u32 round = 0, step = 0;
+  Fragment<Config::kHeadDim> dq;
+  float d_slope;
+
+  // Returns whether this was the queries' last step.
+  JF_INLINE bool add_keys(const QueryWork<Config>& work, const TermsOfRows& terms) {
+    const u32 query_stage = shared.q_ring.stage(round), first_row = warp / kGroupWarps * 64;
+    const auto& k = shared.k[shared.k_ring.stage(step)];
+    Fragment<kTileKv> scores, d_scores;
+    PackedFragment<Element, kTileKv> packed;
+
+    shared.k_ring.wait(step);
+    const TileNote note = {uniform(shared.notes[shared.k_ring.stage(step)].bits)};
+    Scorer<Config, false, kTileKv> scorer(params.problem, work.example.scale, note);
+    start_product<Config::kHeadDim, kOverwrite>(
+        scores, shared.q[query_stage].summed_along_columns(first_row), k.summed_along_columns());
+    shared.d_out_ring.wait(round);
+    shared.v_ring.wait(step);
+    start_product<Config::kValueDim, kOverwrite>(
+        d_scores, shared.d_out[query_stage].summed_along_columns(first_row),
+        shared.v[shared.v_ring.stage(step)].summed_along_columns());
+    scorer.prepare(work.example, work.head, {work.first_query + 16 * warp, note.tile() * kTileKv});
+
+    await_products<1>(scores);
+    shared.q_ring.release(round, note.is_last());
+    scorer.to_scores(
+        scores, shared.bias.template read<false, kTileKv>(shared.bias_ring, step, {16 * warp, 0}));
+    shared.bias.release(shared.bias_ring, step);
+    to_probabilities(scores, scorer.factor(), terms);
+    pin(scores);
+
+    await_products<0>(d_scores);
+    shared.v_ring.release(step);
+    shared.d_out_ring.release(round, note.is_last());
+    scorer.to_score_gradients(d_scores, scores, terms);
+    if constexpr (Config::kFindsSlopes) d_slope += scorer.slope_gradient(d_scores);
+    scorer.to_product_gradients(d_scores);
+    packed.pack(d_scores);
+    start_product<kTileKv, kAdd>(dq, packed, k.summed_along_rows());
+    await_products<0>(dq, packed);
+    shared.k_ring.release(step++);
+    return note.is_last();
+  }
+
+  JF_INLINE void run() {
+    for (; !uniform(int(shared.work.wait(round).is_end)); ++round) {
+      const auto& work = shared.work[round];
+      const Sequence& sequence = work.example.sequence;
+      const int first_query = work.first_query + 16 * warp;
+      const WarpScratch<Config> scratch(params.scratch, params.problem, work.batch,
+                                        work.example.example, work.head.head, sequence,
+                                        first_query);
+      const TermsOfRows terms = scratch.terms();
+      dq.clear();
+      d_slope = 0.f;
+      shared.q_ring.wait(round);
+#pragma unroll 1
+      while (!add_keys(work, terms)) {
+      }
+      if (Config::kFindsSlopes) scratch.write_slope_sum(d_slope);
+      if (Config::kAppliesScale) dq.scale(work.example.scale);
+      store_tokens(dq,
+                   params.dq.rows<typename Config::QueryGradient>(
+                       work.batch, work.head.head, sequence.query_start, sequence.query_rows),
+                   first_query);
+      shared.work.done(round).arrive_as_warp();
+    }
+  }
+};
+
+template <class Config>
+JF_INLINE void query_gradient(const QueryGradientParams& params) {
+  keep_queries<Config, QueryGradientShared<Config>, QueryGradientConsumer<Config>>(params);
+}
+
+}  // namespace jaxflash::sm90
