@@ -12,10 +12,17 @@ from jax.stages import Compiled
 from benchmarks.programs import RESULT_NAMES, Programs
 from benchmarks.results import Row, is_ours
 from benchmarks.runners import Skip
+from benchmarks.workloads import Workload
 
 # Correct kernels differ by about a quarter of these.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-5}
 DROPOUT_NOISE_FACTOR = 2.5  # the worst of many heads is well above the mean
+
+
+def _tolerance(workload: Workload) -> float:
+    """On a GPU, peers round float32 operands to TF32, which has as many digits as float16."""
+    is_tf32 = (workload.platform, workload.dtype) == ("gpu", "float32")
+    return TOLERANCES["float16" if is_tf32 else workload.dtype]
 
 
 def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compiled]:
@@ -32,7 +39,7 @@ def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compil
         complaints = []
         for witness in witnesses:
             errors = differences(results[name], results[witness])
-            if errors.max() <= TOLERANCES[programs.workload.dtype]:
+            if errors.max() <= _tolerance(programs.workload):
                 return None  # one that agrees is enough, since peers have faults too
             worst = RESULT_NAMES[errors.argmax()]
             complaints.append(f"{worst} differs from {witness}'s by {errors.max():.2g}")

@@ -130,14 +130,16 @@ def import_tokamax() -> ModuleType:
     return tokamax
 
 
-def run_mosaic(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS) -> jax.Array:
+def run_tokamax(
+    back_end: str, workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS
+) -> jax.Array:
     require(workload.platform == "gpu", "GPU only")
     require(not workload.block_share, "has no block layouts")
     require(not workload.dropout_rate, "has no dropout")
     return import_tokamax().dot_product_attention(
         *operands,
         logits_soft_cap=workload.soft_cap,
-        implementation="mosaic",
+        implementation=back_end,
         **jax_nn_options(workload, extras),
     )
 
@@ -173,6 +175,7 @@ OURS: dict[str, Runner] = {
 PEERS: dict[str, Runner] = {
     "cudnn": run_cudnn,
     "fa3": run_flash_attention_3,
-    "mosaic": run_mosaic,
+    "mosaic": functools.partial(run_tokamax, "mosaic"),
+    "triton": functools.partial(run_tokamax, "triton"),
     "xla": run_xla,
 }

@@ -136,6 +136,11 @@ SUITES = {
         Workload(f"d{size}-sparse-16384", 1, 16384, 2048 // size, size, block_share=0.1)
         for size in (64, 128, 256)
     ],
+    "float32": [
+        Workload("f32-seed-causal", 8, 8192, 1, 64, is_causal=True, dtype="float32"),
+        Workload("f32-gpt2", 16, 1024, 12, 64, is_causal=True, dtype="float32"),
+        Workload("f32-d128", 2, 4096, 16, 128, dtype="float32"),
+    ],
     "cpu": [
         Workload("cpu-causal-2048", 1, 2048, 8, 64, is_causal=True, dtype="float32", platform="cpu")
     ],

@@ -23,6 +23,7 @@ class Variant:
 
     heads_first: bool = False
     reproducible: bool = False
+    highest_precision: bool = False  # float32 products keep all their bits
     returns_residual: bool = False
     soft_cap: float | None = None
     dropout_rate: float = 0.0

@@ -5,13 +5,17 @@
 
 namespace jaxflash {
 
-template <class Element>
+template <class T>
 JF_INLINE float dot(uint4 left, uint4 right) {
   const u32 a[] = {left.x, left.y, left.z, left.w}, b[] = {right.x, right.y, right.z, right.w};
   float total = 0.f;
   JF_UNROLL for (int i = 0; i < 4; ++i) {
-    const Pair x = Element::unpack(a[i]), y = Element::unpack(b[i]);
-    total = fmaf(x.high, y.high, fmaf(x.low, y.low, total));
+    if constexpr (sizeof(T) == 4) {
+      total = fmaf(__uint_as_float(a[i]), __uint_as_float(b[i]), total);
+    } else {
+      const Pair x = T::unpack(a[i]), y = T::unpack(b[i]);
+      total = fmaf(x.high, y.high, fmaf(x.low, y.low, total));
+    }
   }
   return total;
 }
@@ -19,16 +23,17 @@ JF_INLINE float dot(uint4 left, uint4 right) {
 // Four lanes share a row, and read 16 bytes at a time.
 template <class Config>
 JF_INLINE float row_dot(const PrepareParams& params, const BlockSlot<Config>& place, int query) {
-  using Element = typename Config::Element;
-  const auto out = place.template rows<const Element>(params.out);
-  const auto d_out = place.template rows<const Element>(params.d_out);
+  using T = typename Config::Element::Stored;
+  constexpr int kAtOnce = sizeof(uint4) / sizeof(T);
+  const auto out = place.template rows<const T>(params.out);
+  const auto d_out = place.template rows<const T>(params.d_out);
   float total = 0.f;
   if (out.has(query)) {
-    JF_UNROLL for (int first = 0; first < Config::kValueDim; first += 32) {
-      const int channel = first + lane_index() % 4 * 8;
+    JF_UNROLL for (int first = 0; first < Config::kValueDim; first += 4 * kAtOnce) {
+      const int channel = first + lane_index() % 4 * kAtOnce;
       if (channel >= Config::kValueDim) break;
-      total += dot<Element>(__ldg(reinterpret_cast<const uint4*>(out.at(query, channel))),
-                            __ldg(reinterpret_cast<const uint4*>(d_out.at(query, channel))));
+      total += dot<T>(__ldg(reinterpret_cast<const uint4*>(out.at(query, channel))),
+                      __ldg(reinterpret_cast<const uint4*>(d_out.at(query, channel))));
     }
   }
   return sum_over_row(total);
@@ -64,7 +69,8 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   }
 
   const bool is_empty = stats.log_sum == -infinity();
-  const bool has_large_scores = __syncthreads_or(!is_empty && fabsf(stats.max) > kLargeScore);
+  const bool has_large_scores =
+      Config::Element::kIsExact || __syncthreads_or(!is_empty && fabsf(stats.max) > kLargeScore);
   auto& terms = *scratch.terms();
   if (threadIdx.x % 4 == 0) {
     const float log_denominator = has_large_scores ? stats.log_sum : stats.max + stats.log_sum;

@@ -1,8 +1,8 @@
 // The layout of the backward pass's scratch. Everything is stored by head and query slot.
 #pragma once
 
+#include "score.cuh"
 #include "slots.cuh"
-#include "softmax.cuh"
 
 namespace jaxflash {
 
@@ -55,14 +55,16 @@ struct WarpScratch {
   bool exists;
 
   JF_INLINE WarpScratch(const BackwardScratch& scratch, const Problem& problem, int batch,
-                        int example, int head, const Sequence& sequence, int first_query)
-      : tile{scratch,
-             QueryTileScratch<Config>::index_of(
-                 problem, batch, head,
-                 Slots<kQueries, kRows>{problem}.first_of(batch, example, sequence.query_start) +
-                     u32(lesser(first_query, sequence.query_rows - 1)) / kRows)},
+                        const ExampleValues& example, int head, int first_query)
+      : tile{scratch},
         first_row(u32(first_query) % kRows),
-        exists(first_query < sequence.query_rows) {}
+        exists(first_query < example.sequence.query_rows) {
+    const Sequence& sequence = example.sequence;
+    const int first_slot =
+        Slots<kQueries, kRows>{problem}.first_of(batch, example.example, sequence.query_start);
+    const int own_tile = u32(lesser(first_query, sequence.query_rows - 1)) / kRows;
+    tile.index = tile.index_of(problem, batch, head, first_slot + own_tile);
+  }
 
   JF_INLINE TermsOfRows terms() const { return {*tile.terms(), first_row}; }
   JF_INLINE void write_slope_sum(float sum) const {

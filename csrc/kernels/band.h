@@ -11,6 +11,7 @@ struct Span {
   int begin, end;
 
   JF_INLINE bool empty() const { return begin >= end; }
+  JF_INLINE bool has(int index) const { return index >= begin && index < end; }
   JF_INLINE int size() const { return empty() ? 0 : end - begin; }
   JF_INLINE Span overlap(Span other) const {
     return {greater(begin, other.begin), lesser(end, other.end)};
@@ -18,6 +19,9 @@ struct Span {
   // The numbers of the tiles that this span touches. It must not start below zero.
   JF_INLINE Span tiles(int tile_size) const {
     return empty() ? Span{0, 0} : Span{begin / tile_size, ceil_div(end, tile_size)};
+  }
+  JF_INLINE Span whole_tiles(int tile_size) const {
+    return empty() ? Span{0, 0} : Span{ceil_div(begin, tile_size), end / tile_size};
   }
 };
 
@@ -39,6 +43,12 @@ struct Band {
     return keys().overlap({some.begin + low, some.end + high});
   }
   JF_INLINE Span queries_for(Span some) const { return transposed().keys_for(some); }
+
+  // Exactly the keys that each of these queries sees.
+  JF_INLINE Span keys_for_each(Span some) const {
+    if (some.end > query_length) return {0, 0};
+    return keys().overlap({some.end - 1 + low, some.begin + high + 1});
+  }
 
   // Whether every score of a tile counts, so that masking can be skipped.
   JF_INLINE bool is_full(Span some_queries, Span some_keys) const {

@@ -24,6 +24,7 @@ struct Rows {
 
   JF_INLINE bool has(int row) const { return u32(row) < u32(length); }
   JF_INLINE T* at(int row, int channel) const { return data + row * stride + channel; }
+  JF_INLINE Rows from_channel(int channel) const { return {data + channel, stride, length}; }
 };
 
 struct Tensor {
@@ -69,8 +70,11 @@ struct ClassifyParams {
   Problem problem;
 };
 
-struct ForwardParams {
-  TensorMap q, k, v, bias;
+// The Hopper kernels read their Input through tensor maps, and the portable ones through pointers.
+// Only the former use the `bias` and the `work_counter` here.
+template <class Input>
+struct ForwardParamsOf {
+  Input q, k, v, bias;
   Tensor out;
   RowStats* stats;  // (batch, heads, query rows)
   u32* work_counter;
@@ -96,8 +100,9 @@ struct PrepareParams {
   Problem problem;
 };
 
-struct BackwardParams {
-  TensorMap q, k, v, d_out, bias;
+template <class Input>
+struct BackwardParamsOf {
+  Input q, k, v, d_out, bias;
   Tensor dq, dk, dv;
   BackwardScratch scratch;
   Side by_keys;
@@ -106,8 +111,9 @@ struct BackwardParams {
   Problem problem;
 };
 
-struct QueryGradientParams {
-  TensorMap q, k, v, d_out, bias;
+template <class Input>
+struct QueryGradientParamsOf {
+  Input q, k, v, d_out, bias;
   Tensor dq;
   BackwardScratch scratch;
   u32* work_counter;
@@ -122,8 +128,9 @@ struct FinishParams {
   Problem problem;
 };
 
-struct BiasGradientParams {
-  TensorMap q, k, v, d_out, bias;
+template <class Input>
+struct BiasGradientParamsOf {
+  Input q, k, v, d_out, bias;
   Side sums;  // (entries, bias heads * splits, rows, cols), each shared by one run of examples
   BackwardScratch scratch;
   u32* work_counter;
@@ -131,5 +138,19 @@ struct BiasGradientParams {
   int splits;  // parts into which the tiles that share a bias tile are divided
   Problem problem;
 };
+
+namespace sm80 {
+using ForwardParams = ForwardParamsOf<Tensor>;
+using BackwardParams = BackwardParamsOf<Tensor>;
+using QueryGradientParams = QueryGradientParamsOf<Tensor>;
+using BiasGradientParams = BiasGradientParamsOf<Tensor>;
+}  // namespace sm80
+
+namespace sm90 {
+using ForwardParams = ForwardParamsOf<TensorMap>;
+using BackwardParams = BackwardParamsOf<TensorMap>;
+using QueryGradientParams = QueryGradientParamsOf<TensorMap>;
+using BiasGradientParams = BiasGradientParamsOf<TensorMap>;
+}  // namespace sm90
 
 }  // namespace jaxflash

@@ -15,7 +15,11 @@ struct Pair {
   float low, high;
 };
 
+// An element type is what the tensor cores multiply. Results are written as its Stored type.
 struct Bfloat16 {
+  using Stored = Bfloat16;
+  static constexpr int kTerms = 1;
+  static constexpr bool kIsExact = false;
   unsigned short bits;
 
   static JF_INLINE u32 pack(float low, float high) {
@@ -29,6 +33,9 @@ struct Bfloat16 {
 };
 
 struct Float16 {
+  using Stored = Float16;
+  static constexpr int kTerms = 1;
+  static constexpr bool kIsExact = false;
   unsigned short bits;
 
   static JF_INLINE u32 pack(float low, float high) {
@@ -45,6 +52,27 @@ struct Float16 {
   }
 };
 
+// A float32 as a sum of bfloat16 terms, the largest first. Two hold 16 of its bits, and three all.
+// A token has all the channels of one term, and then those of the next.
+template <int kCount>
+struct Float32Terms : Bfloat16 {
+  using Stored = float;
+  static constexpr int kTerms = kCount;
+  static constexpr bool kIsExact = kCount == 3;  // so nothing else may lose bits either
+};
+
+// The products of two numbers' terms that are large enough to matter, from the smallest up.
+struct TermPair {
+  int left, right;
+
+  static JF_INLINE constexpr int count(int terms) { return terms * (terms + 1) / 2; }
+  static JF_INLINE constexpr TermPair of(int pair, int terms) {
+    const int from_largest = count(terms) - 1 - pair;
+    const int order = from_largest >= 3 ? 2 : from_largest >= 1, left = from_largest - count(order);
+    return {left, order - left};
+  }
+};
+
 JF_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -56,6 +84,7 @@ JF_INLINE float fast_tanh(float x) {
 }
 
 JF_INLINE int lane_index() { return threadIdx.x % 32; }
+JF_INLINE int warp_index() { return threadIdx.x / 32; }
 
 // Tells the compiler that all lanes hold one value, so that it may live in a uniform register.
 template <class T>
@@ -63,8 +92,9 @@ JF_INLINE T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
-template <class Shared>
+template <class Config, class Shared>
 JF_INLINE Shared& shared_storage() {
+  static_assert(sizeof(Shared) <= Config::kSharedBytes);
   extern __shared__ __align__(1024) char dynamic_shared[];
   return *reinterpret_cast<Shared*>(dynamic_shared);
 }
@@ -73,16 +103,16 @@ JF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_sha
 
 // Loads four 8 x 8 matrices. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.
 template <bool kTransposed>
-JF_INLINE void load_matrices(u32* to, const void* row) {
+JF_INLINE void load_matrices(u32* to, u32 row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
 }

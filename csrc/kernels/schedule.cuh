@@ -1,4 +1,4 @@
-// The order in which persistent blocks claim work. One item is one tile of one head.
+// The order in which blocks take work. One item is one tile of one head.
 #pragma once
 
 #include "ptx.cuh"
@@ -15,12 +15,13 @@ struct WorkItem {
 // enough that the launch ends on short items.
 struct WorkOrder {
   u32 heads, tiles;
+  u32 resident_blocks;
   u32 section = 1;  // heads in a section
 
   JF_INLINE u32 size() const { return heads * tiles; }
 
   JF_INLINE WorkItem operator[](u32 index) const {
-    const u32 large = max((2 * gridDim.x + tiles - 1) / tiles, section);
+    const u32 large = max((2 * resident_blocks + tiles - 1) / tiles, section);
     const u32 last_start = heads > large ? heads - large : 0;
     const u32 slot = index / tiles;
     const u32 start = slot >= last_start ? last_start : slot - slot % section;

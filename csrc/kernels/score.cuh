@@ -5,6 +5,7 @@
 // Every kernel comes here, so that both passes get the same bits. What is off compiles away.
 #pragma once
 
+#include "bias.h"
 #include "mask.cuh"
 #include "softmax.cuh"
 
@@ -56,6 +57,7 @@ template <class Config, bool kTransposed, int kCols>
 class Scorer {
   using Tile = Fragment<kCols>;
   static constexpr bool kHasCap = Config::kHasCap, kHasSlopes = Config::kHasSlopes;
+  static constexpr bool kIsExact = Config::Element::kIsExact;
   static constexpr bool kAdds = Config::Bias::kIsPresent || kHasSlopes;
 
  public:
@@ -131,7 +133,7 @@ class Scorer {
   JF_INLINE void to_product_gradients(Tile& d_scores) const {
     if constexpr (kHasCap) {
       JF_UNROLL for (int i = 0; i < d_scores.kSize; ++i)
-        d_scores[i] *= tanh_slopes_[i];
+        d_scores[i] *= kIsExact ? tanh_slopes_[i] : packed_tanh_slopes_[i];
     }
   }
 
@@ -146,13 +148,13 @@ class Scorer {
   }
 
   JF_INLINE void squash(Tile& tile) {
-    const float inner = __fdividef(scale_, problem_.soft_cap);
-    Tile slopes;
+    const float inner =
+        kIsExact ? scale_ / problem_.soft_cap : __fdividef(scale_, problem_.soft_cap);
     JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
       tile[i] = Config::kExactCap ? tanhf(tile[i] * inner) : fast_tanh(tile[i] * inner);
-      slopes[i] = fmaf(-tile[i], tile[i], 1.f);
+      tanh_slopes_[i] = fmaf(-tile[i], tile[i], 1.f);
     }
-    tanh_slopes_.pack(slopes);
+    packed_tanh_slopes_.pack(tanh_slopes_);
   }
 
   const Problem& problem_;
@@ -160,8 +162,9 @@ class Scorer {
   TileNote note_;
   int diagonal_;  // position - key at the tile's corner
   FragmentBits visible_, kept_;
-  PackedFragment<Float16, kCols>
-      tanh_slopes_;  // 16 bits, as the backward has no registers to spare
+  // The backward has no registers to spare, so only exact elements keep all the bits.
+  Tile tanh_slopes_;
+  PackedFragment<Float16, kCols> packed_tanh_slopes_;
 };
 
 }  // namespace jaxflash

@@ -8,7 +8,8 @@ namespace jaxflash {
 
 // Normally one fused multiply-add scales a product and subtracts the row's maximum. That rounds
 // the maximum but not the product, an error that grows with the scores until the exponential
-// overflows. Beyond this size, kernels round the score first and subtract exactly.
+// overflows. Beyond this size, and for exact elements, kernels round the score first and subtract
+// exactly.
 constexpr float kLargeScore = 256.f;
 
 JF_INLINE float exact_difference(float product, float factor, float max) {
@@ -23,7 +24,7 @@ struct OnlineSoftmax {
   float shrink[2];            // what the last update asks of the output so far
 
   // Replaces products with exp(score - max).
-  template <int kCols>
+  template <class Element, int kCols>
   JF_INLINE void update(Fragment<kCols>& products, float factor) {
     float peak[2] = {products[0], products[2]};
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
@@ -39,7 +40,8 @@ struct OnlineSoftmax {
       top[r] = row_peak == -infinity() ? 0.f : next;  // a hidden row needs no slow path
       offset[r] = top[r] * kLog2E;
     }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kLargeScore)) {
+    if (Element::kIsExact ||
+        __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kLargeScore)) {
       JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
         products[i] = exact_difference(products[i], factor, top[products.half(i)]);
       }
@@ -89,6 +91,7 @@ struct TermsOfRows {
   float offsets[2], deltas[2], maxes[2];
   bool has_large_scores;
 
+  TermsOfRows() = default;
   template <int kQueries>
   JF_INLINE TermsOfRows(const RowTerms<kQueries>& terms, int first)
       : has_large_scores(terms.has_large_scores) {

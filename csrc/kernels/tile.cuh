@@ -25,6 +25,10 @@ struct Fragment {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] = 0.f;
   }
+  JF_INLINE void operator+=(const Fragment& other) {
+    JF_UNROLL for (int i = 0; i < kSize; ++i)
+      x[i] += other[i];
+  }
   JF_INLINE void scale_rows(const float (&factors)[2]) {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] *= factors[half(i)];
@@ -59,17 +63,25 @@ struct FragmentBits {
   }
 };
 
-// The same tile rounded to 16 bits, one register for each 8 x 8 matrix. It is a left operand.
+// The same tile in 16-bit terms, one register for each 8 x 8 matrix. It is a left operand.
 template <class Element, int kCols>
 struct PackedFragment {
-  static constexpr int kSize = kCols / 4;
+  static constexpr int kTerms = Element::kTerms, kTermSize = kCols / 4, kSize = kTerms * kTermSize;
   u32 x[kSize];
 
+  JF_INLINE const u32* term(int number) const { return x + number * kTermSize; }
+
   JF_INLINE void pack(const Fragment<kCols>& from) {
-    JF_UNROLL for (int i = 0; i < kSize; ++i)
-      x[i] = Element::pack(from[2 * i], from[2 * i + 1]);
+    JF_UNROLL for (int i = 0; i < kTermSize; ++i) {
+      Pair rest = {from[2 * i], from[2 * i + 1]};
+      JF_UNROLL for (int at = i; at < kSize; at += kTermSize) {
+        x[at] = Element::pack(rest.low, rest.high);
+        rest = {rest.low - Element::unpack(x[at]).low, rest.high - Element::unpack(x[at]).high};
+      }
+    }
   }
   JF_INLINE float operator[](int i) const {
+    static_assert(kTerms == 1);
     return i % 2 ? Element::unpack(x[i / 2]).high : Element::unpack(x[i / 2]).low;
   }
 };

@@ -14,8 +14,14 @@ struct alignas(8) TileBits {
   u32 all;  // the pattern hides nothing that the band lets count
 };
 
+struct TileVisit {
+  int tile;
+  int head;  // within the run
+  bool pattern_is_full;
+};
+
 // The tiles that meet one tile of the other axis, for a run of heads.
-template <bool kHasTable>
+template <bool kHasTable, bool kOneHead = false>
 struct TileWalk {
   Span tiles;
   int heads;
@@ -54,6 +60,20 @@ struct TileWalk {
         const TileBits bits = kHasTable ? at(head, tile >> 5) : TileBits{~0u, ~0u};
         if (bits.any >> (tile & 31) & 1) body(tile, head, bits.all >> (tile & 31) & 1);
       }
+    }
+  }
+
+  // The same walk, for those who must know a step ahead.
+  JF_INLINE TileVisit first() const { return after({tiles.end, heads - 1}); }
+  JF_INLINE bool has(TileVisit visit) const { return visit.tile >= tiles.begin; }
+  JF_INLINE TileVisit after(TileVisit last) const {
+    int tile = last.tile, head = last.head;
+#pragma unroll 1
+    while (true) {
+      if (kOneHead || ++head == heads) tile = next_below(tile), head = 0;
+      if (!kHasTable || tile < tiles.begin) return {tile, head, true};
+      const TileBits bits = at(head, tile >> 5);
+      if (bits.any >> (tile & 31) & 1) return {tile, head, bool(bits.all >> (tile & 31) & 1)};
     }
   }
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxflash._cuda import launch_list, query_pass, tile_table
+from jaxflash._cuda import query_pass, tile_table
 from jaxflash._cuda.launch_list import Buffer, Expression, Int32, Params
-from jaxflash._cuda.params import Call, Config
+from jaxflash._cuda.params import Call, Config, grid
 from jaxflash._jit import source
 from jaxflash._jit.source import Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
-from jaxflash._plan import SHARED_LIMIT, BackwardPlan
+from jaxflash._plan.plans import BackwardPlan, Tiling
 from jaxflash._values import ceil_div
 
 
@@ -24,13 +24,13 @@ class Scratch:
 
     @classmethod
     def of(cls, call: Call, plan: BackwardPlan, wanted: Wanted) -> "Scratch":
-        sizes = call.sizes
-        slots = call.slots(sizes.query_length, plan.tile_q)
+        sizes, rows = call.sizes, plan.key_launches[0].tile_q
+        slots = call.slots(sizes.query_length, rows)
         config: Config = dict(
-            **call.dims(),
-            kSlotRows=plan.tile_q,
-            kTermFloats=3 * plan.tile_q + 4,
-            kSumFloats=plan.tile_q * 16 * ceil_div(sizes.head_dim, 16),
+            **call.elements(),
+            kSlotRows=rows,
+            kTermFloats=3 * rows + 4,
+            kSumFloats=rows * 16 * ceil_div(sizes.head_dim, 16),
             kSlopeSums=8,
             kSumsDq=plan.sums_dq,
         )
@@ -52,43 +52,44 @@ class Scratch:
 
 
 def add_launches(
-    call: Call, outcome: Outcome, plan: BackwardPlan, wanted: Wanted
+    call: Call, outcome: Outcome, d_out: Buffer, plan: BackwardPlan, wanted: Wanted
 ) -> tuple[Gradients, Scratch]:
-    """Gives the gradients, and the scratch for the bias gradient.
+    """Gives the gradients, and the scratch for the bias gradient. `d_out` is split into terms.
 
     Those of the slopes, and of keys and values whose parts are kept apart, remain to be summed.
     """
-    query, key, value, _ = call.operands
+    (query, key, value, _), sizes = call.operands, call.sizes
     scratch = Scratch.of(call, plan, wanted)
-    dq = call.tokens_like(query, np.float32 if wanted.scale else None)
-    dk, dv = (_key_gradient(call, plan, x) for x in (key, value))
-    _prepare(call, outcome, plan, wanted, scratch)
-    gradients = Gradients(dq, dk, dv, slopes=scratch.buffers["slope_sums"])
-    _main(call, outcome, plan, wanted, scratch, gradients)
-    if plan.query_pass:
-        config = scratch.config | _dq_config(dq, wanted) | dict(kFindsSlopes=wanted.slopes)
-        params: Params = dict(dq=call.tensor(dq), scratch=scratch.params())
-        query_pass.launch(call, plan.query_pass, "query_gradient", config, params, outcome.d_out)
+    gradients = Gradients(
+        call.tokens_like(query, sizes.head_dim, np.float32 if wanted.scale else None),
+        _key_gradient(call, plan, key, sizes.head_dim),
+        _key_gradient(call, plan, value, sizes.value_dim),
+        slopes=scratch.buffers["slope_sums"],
+    )
+    _prepare(call, outcome, wanted, scratch)
+    for tiling in plan.key_launches:
+        _key_pass(call, d_out, plan, tiling, wanted, scratch, gradients)
+    params: Params = dict(dq=call.tensor(gradients.query), scratch=scratch.params())
+    config = scratch.config | _dq_config(gradients.query, wanted)
+    for tiling in plan.query_launches:
+        own = config | dict(kFindsSlopes=wanted.slopes)
+        query_pass.launch(call, "query_gradient", tiling, own, params, d_out)
     if plan.sums_dq:
-        _finish(call, wanted, scratch, dq)
+        config |= dict(kThreads=32 * ceil_div(sizes.head_dim, 16))
+        kernel = Kernel("backward_finish.cuh", "backward_finish", "FinishParams", config)
+        call.launches.launch(kernel, scratch.query_slots, dict(**params, problem=call.problem()))
     return gradients, scratch
 
 
-def _keeps_parts_apart(call: Call, plan: BackwardPlan) -> bool:
-    """Taking turns instead would chain the parts' epilogues, which end together."""
-    return plan.group_splits > 1 and call.variant.reproducible
-
-
-def _key_gradient(call: Call, plan: BackwardPlan, like: Buffer) -> Buffer:
+def _key_gradient(call: Call, plan: BackwardPlan, like: Buffer, channels: int) -> Buffer:
     if plan.group_splits == 1:
-        return call.tokens_like(like)
-    if _keeps_parts_apart(call, plan):
-        shape, axis = [*call.sizes.batch_shape, *like.shape[-3:]], call.variant.head_axis
-        shape[axis] *= plan.group_splits
-        return call.launches.result(
-            tuple(shape), np.float32, axis if like.shape[axis] > 1 else None
-        )
-    sums = call.tokens_like(like, np.float32)
+        return call.tokens_like(like, channels)
+    if plan.keeps_parts_apart:
+        shape = [*call.sizes.batch_shape, *like.shape[-3:-1], channels]
+        shape[call.variant.head_axis] *= plan.group_splits
+        head_axis = call.variant.head_axis if call.sizes.kv_heads > 1 else None
+        return call.launches.result(tuple(shape), np.float32, head_axis)
+    sums = call.tokens_like(like, channels, np.float32)
     call.launches.zero(sums)
     return sums
 
@@ -97,18 +98,9 @@ def _dq_config(dq: Buffer, wanted: Wanted) -> Config:
     return dict(QueryGradient=source.type_name(dq.dtype), kAppliesScale=not wanted.scale)
 
 
-def _prepare(
-    call: Call, outcome: Outcome, plan: BackwardPlan, wanted: Wanted, scratch: Scratch
-) -> None:
-    kernel = Kernel(
-        header="backward_prepare.cuh",
-        function="backward_prepare",
-        params_type="PrepareParams",
-        dtype=call.dtype,
-        threads=4 * plan.tile_q,
-        shared_bytes=0,
-        config=dict(**scratch.config, kFindsSlopes=wanted.slopes),
-    )
+def _prepare(call: Call, outcome: Outcome, wanted: Wanted, scratch: Scratch) -> None:
+    threads = 4 * int(scratch.config["kSlotRows"])
+    config = scratch.config | dict(kThreads=threads, kFindsSlopes=wanted.slopes)
     params: Params = dict(
         out=call.tensor(outcome.out),
         d_out=call.tensor(outcome.d_out),
@@ -117,67 +109,42 @@ def _prepare(
         scratch=scratch.params(),
         problem=call.problem(),
     )
+    kernel = Kernel("backward_prepare.cuh", "backward_prepare", "PrepareParams", config)
     call.launches.launch(kernel, scratch.query_slots, params)
 
 
-def _main(
+def _key_pass(
     call: Call,
-    outcome: Outcome,
+    d_out: Buffer,
     plan: BackwardPlan,
+    tiling: Tiling,
     wanted: Wanted,
     scratch: Scratch,
     gradients: Gradients,
 ) -> None:
-    orders_dq = call.variant.reproducible and plan.sums_dq
-    shares_sums = plan.group_splits > 1 and not _keeps_parts_apart(call, plan)
+    finds_dq = not plan.query_launches
+    shares_sums = plan.group_splits > 1 and not plan.keeps_parts_apart
     config: Config = dict(
+        **scratch.config,
         KeyGradient="SharedSum" if shares_sums else source.type_name(gradients.key.dtype),
-        kWide=plan.wide,
-        kTileQ=plan.tile_q,
-        kTileKv=plan.tile_kv,
-        kFindsDq=not plan.query_pass,
-        kOutStages=plan.out_stages,
-        kOrdersDq=orders_dq,
-        kKeepsPartsApart=_keeps_parts_apart(call, plan),
-        kFindsSlopes=wanted.slopes and not plan.query_pass,
+        kKeepsPartsApart=plan.keeps_parts_apart,
+        kFindsDq=finds_dq,
+        kOrdersDq=call.variant.reproducible and plan.sums_dq,
+        kFindsSlopes=wanted.slopes and finds_dq,
     )
-    if not (plan.sums_dq or plan.query_pass):
+    if finds_dq and not plan.sums_dq:
         config |= _dq_config(gradients.query, wanted)
-    kernel = Kernel(
-        header="sm90/backward.cuh",
-        function="sm90::backward",
-        params_type="BackwardParams",
-        dtype=call.dtype,
-        threads=384,
-        shared_bytes=SHARED_LIMIT,
-        config=scratch.config | call.scoring() | config,
-    )
-    tiles = plan.tile_q, plan.tile_kv
-    key_slots = call.slots(call.sizes.key_length, plan.tile_kv)
     params: Params = dict(
-        **call.operand_maps(*tiles, outcome.d_out),
+        **call.inputs(tiling, d_out),
         dq=call.tensor(gradients.query),
         dk=call.tensor(gradients.key),
         dv=call.tensor(gradients.value),
         scratch=scratch.params(),
-        by_keys=tile_table.classify(call, *tiles, by_keys=True),
+        by_keys=tile_table.classify(call, tiling, by_keys=True),
         group_splits=Int32(plan.group_splits),
         section=Int32(plan.section),
         problem=call.problem(),
     )
+    key_slots = call.slots(call.sizes.key_length, tiling.tile_kv)
     items = call.batch * call.heads(call.operands.key) * (plan.group_splits * key_slots)
-    call.launches.launch(kernel, launch_list.persistent_grid(items), params)
-
-
-def _finish(call: Call, wanted: Wanted, scratch: Scratch, dq: Buffer) -> None:
-    kernel = Kernel(
-        header="backward_finish.cuh",
-        function="backward_finish",
-        params_type="FinishParams",
-        dtype=call.dtype,
-        threads=32 * ceil_div(call.sizes.head_dim, 16),
-        shared_bytes=0,
-        config=scratch.config | _dq_config(dq, wanted),
-    )
-    params: Params = dict(dq=call.tensor(dq), scratch=scratch.params(), problem=call.problem())
-    call.launches.launch(kernel, scratch.query_slots, params)
+    call.launches.launch(call.kernel("backward", tiling, config), grid(tiling, items), params)

@@ -1,18 +1,21 @@
-"""The GPU back end: pads what the copy engine needs padded, and makes the custom calls."""
+"""The GPU back end: pads what the kernels need padded, and makes the custom calls."""
 
+from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxflash import _custom_call, _native, _plan  # type: ignore[attr-defined]
+from jaxflash import _custom_call, _native  # type: ignore[attr-defined]
 from jaxflash._cuda import backward as backward_launches
-from jaxflash._cuda import bias_gradient, device, query_pass
+from jaxflash._cuda import bias_gradient, device, query_pass, terms
 from jaxflash._cuda.launch_list import LaunchList
 from jaxflash._cuda.params import Call
 from jaxflash._jit import source
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
-from jaxflash._plan import Bias, Features
+from jaxflash._plan import hopper, portable
+from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
 from jaxflash._variant import Partition, Sizes, Variant
 
@@ -23,10 +26,15 @@ for _name, _stages in _native.cuda_handlers.items():
     _custom_call.register(_name, _stages, "CUDA")
 
 
-def _pad(x: jax.Array, extra: int = 0) -> jax.Array:
-    """The copy engine needs rows of a multiple of 16 bytes."""
-    count = extra + -x.shape[-1] % 8
+def _pad(x: jax.Array, multiple: int = 8, extra: int = 0) -> jax.Array:
+    """The kernels copy 16 bytes at a time."""
+    count = extra + -x.shape[-1] % multiple
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count)]) if count else x
+
+
+def _pad_channels(x: jax.Array) -> jax.Array:
+    """A product takes 16 channels at a time, and must not reach into a float32's next term."""
+    return _pad(x, 16 if x.dtype == jnp.float32 else 8)
 
 
 def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
@@ -36,19 +44,19 @@ def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
         return _pad(bias)
     if kind is Bias.KEYS:
         bias = jnp.broadcast_to(bias, (*bias.shape[:-1], key_length))
-    return _pad(bias.reshape(*bias.shape[:-2], 1, -1).astype(jnp.float32), _LONGEST_TILE)
+    return _pad(bias.reshape(*bias.shape[:-2], 1, -1).astype(jnp.float32), extra=_LONGEST_TILE)
 
 
 def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
     query, key = operands.query, operands.key
     if str(query.dtype) not in source.DTYPES:
         raise TypeError(
-            f"`query` has dtype {query.dtype}, but on a GPU it must be bfloat16 or float16. Cast "
-            "`query`, `key` and `value`, for example with `query.astype(jnp.bfloat16)`, or pass "
-            '`implementation="xla"`.'
+            f"`query` has dtype {query.dtype}, but the GPU kernels take bfloat16, float16 or "
+            "float32. Cast `query`, `key` and `value`, for example with "
+            '`query.astype(jnp.float32)`, or pass `implementation="xla"`.'
         )
     longest = max(sizes.query_length, sizes.key_length)
-    tiles = sizes.batch * sizes.heads * (ceil_div(longest, 32) + variant.sequences - 1)
+    tiles = sizes.batch * sizes.heads * (ceil_div(longest, 16) + variant.sequences - 1)
     if tiles > _MAX_TILES:
         raise ValueError(
             f"`query` of shape {query.shape} and `key` of shape {key.shape} make {tiles} pieces "
@@ -59,26 +67,39 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
 def _begin(
     operands: Operands, outcome: Outcome | None, variant: Variant, partition: Partition
 ) -> tuple[Call, list[jax.Array]]:
-    """Gives the custom call's arguments too."""
+    """Gives the custom call's arguments too. In a backward call, the last is d_out in terms."""
     *arrays, sides = operands
-    arrays = [_pad(x) for x in arrays]
-    sizes, features = Sizes.of(variant, *arrays), Features.of(variant, sides)
+    arrays = [_pad_channels(x) for x in arrays]
+    count = terms.count(operands.query.dtype, variant)
+    sizes, features = Sizes.of(variant, *arrays), Features.of(variant, sides, count)
     _check(operands, variant, sizes)
     sides = sides._replace(bias=_padded_bias(sides.bias, features.bias, sizes.key_length))
+    given = Operands._make([*(terms.split(x, count) for x in arrays), sides])
     if outcome:
-        outcome = outcome._replace(out=_pad(outcome.out), d_out=_pad(outcome.d_out))
-    arguments = Operands._make([*arrays, sides]), outcome
-    launches = LaunchList(_custom_call.argument_types(*arguments, variant, partition))
-    call = Call(launches, launches.arguments[0], variant, sizes, features, partition)
-    return call, jax.tree.leaves(arguments)
+        outcome = outcome._replace(
+            out=_pad_channels(outcome.out), d_out=_pad_channels(outcome.d_out)
+        )
+    types: list[Any] = [*_custom_call.argument_types(given, outcome, variant, partition)]
+    arguments = jax.tree.leaves((given, outcome))
+    if outcome:
+        arguments.append(terms.split(outcome.d_out, count))
+        types.append(replace(types[1].d_out, shape=arguments[-1].shape, dtype=arguments[-1].dtype))
+    launches = LaunchList(types)
+    request = Request(sizes, variant, features, partition, device.card())
+    return Call(launches, launches.arguments[0], request, operands.query.dtype), arguments
 
 
-def _run(launches: LaunchList, arguments: list[jax.Array], buffers: Any) -> Any:
+def _family(request: Request) -> ModuleType:
+    return hopper if hopper.serves(request) else portable
+
+
+def _run(call: Call, arguments: list[jax.Array], buffers: Any) -> Any:
     """Gives the arrays for a pytree of results."""
+    launches = call.launches
     for buffer in jax.tree.leaves(buffers):
         if any(buffer.groups[axis] > 1 for axis in buffer.copy_axes):
             launches.zero(buffer)
-    attributes = launches.attributes(device.architecture())
+    attributes = launches.attributes(call.request.card.architecture)
     results = _custom_call.call("jaxflash_cuda_launch", arguments, launches.buffers, **attributes)
     return jax.tree.map(lambda buffer: results[buffer.number - len(arguments)], buffers)
 
@@ -87,8 +108,8 @@ def forward(
     operands: Operands, variant: Variant, partition: Partition
 ) -> tuple[jax.Array, jax.Array]:
     call, arguments = _begin(operands, None, variant, partition)
-    plan = _plan.plan_forward(call.sizes, variant, call.features)
-    out, stats = _run(call.launches, arguments, query_pass.add_forward(call, plan))
+    plan = _family(call.request).forward(call.request)
+    out, stats = _run(call, arguments, query_pass.add_forward(call, plan))
     return out[..., : operands.value.shape[-1]], stats
 
 
@@ -96,15 +117,16 @@ def backward(
     operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
 ) -> Gradients:
     call, arguments = _begin(operands, outcome, variant, partition)
-    plan = _plan.plan_backward(call.sizes, variant, call.features, partition)
-    outcome, bias = call.launches.arguments[1], operands.sides.bias
-    buffers, scratch = backward_launches.add_launches(call, outcome, plan, wanted)
+    family, bias = _family(call.request), operands.sides.bias
+    _, outcome, d_out = call.launches.arguments
+    plan = family.backward(call.request)
+    buffers, scratch = backward_launches.add_launches(call, outcome, d_out, plan, wanted)
     if wanted.bias:
+        tiling = family.bias_gradient(call.request)
         shape = wanted.bias_shape(call.sizes.batch_shape, bias)
-        bias_plan = _plan.plan_bias_gradient(call.sizes, call.features, shape)
-        sums = bias_gradient.add_launches(call, bias_plan, shape, outcome.d_out, scratch)
+        sums = bias_gradient.add_launches(call, tiling, shape, d_out, scratch)
         buffers = buffers._replace(bias=sums)
-    dq, dk, dv, d_bias, d_slopes = _run(call.launches, arguments, buffers)
+    dq, dk, dv, d_bias, d_slopes = _run(call, arguments, buffers)
     return Gradients(
         dq[..., : operands.query.shape[-1]],
         _key_gradient(dk, operands.key, variant),

@@ -1,31 +1,63 @@
 """Which GPU the kernels are for."""
 
 import os
+import re
 
 import jax
 
-HOPPER = "sm_90a"
+from jaxflash._plan.request import Card
+
+# By compute capability: KiB of shared memory for one block, and multiprocessors.
+_CARDS = {
+    80: (163, 108),
+    86: (99, 84),
+    87: (163, 16),
+    89: (99, 142),
+    90: (227, 132),
+    100: (227, 148),
+    103: (227, 160),
+    120: (99, 188),
+}
+_OLDEST, _HOPPER = 80, 90
+_UNLISTED = _CARDS[86]  # no card since the oldest has less shared memory
 
 
-def architecture() -> str:
-    if setting := os.environ.get("JAXFLASH_ARCH"):
-        if setting not in ("sm_90", HOPPER):
-            raise ValueError(
-                f"JAXFLASH_ARCH is {setting!r}, but jaxflash has kernels for Hopper GPUs only. "
-                f"Set it to {HOPPER!r}, or unset it."
-            )
-        return HOPPER
+def card() -> Card:
+    capability = _setting("JAXFLASH_ARCH") or _capability_of_device()
+    forced = _setting("JAXFLASH_PORTABLE")
+    kibibytes, multiprocessors = _CARDS.get(capability, _UNLISTED)
+    if forced:
+        kibibytes = min(kibibytes, _CARDS.get(forced, _UNLISTED)[0])
+    architecture = f"sm_{capability}{'a' if capability == _HOPPER else ''}"
+    runs_hopper_kernels = capability == _HOPPER and not forced
+    return Card(architecture, 1024 * kibibytes, multiprocessors, runs_hopper_kernels)
+
+
+def _setting(name: str) -> int | None:
+    if not (text := os.environ.get(name)):
+        return None
+    match = re.fullmatch(r"sm_?(\d{2,3})a?", text)
+    if not match or int(match[1]) < _OLDEST:
+        raise ValueError(
+            f"{name} is {text!r}, but must name an architecture from sm_{_OLDEST} on, such as "
+            f"'sm_86'. Correct or unset it, or pass `implementation=\"xla\"` for an older GPU."
+        )
+    return int(match[1])
+
+
+def _capability_of_device() -> int:
     try:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError as error:
         raise RuntimeError(
             "jaxflash is lowering for CUDA, but finds no GPU to compile for. "
-            f"Set JAXFLASH_ARCH={HOPPER} to lower without one."
+            "Set JAXFLASH_ARCH to an architecture such as sm_90 to lower without one."
         ) from error
-    if not any(device.compute_capability == "9.0" for device in devices):
+    capabilities = [int(device.compute_capability.replace(".", "")) for device in devices]
+    if max(capabilities) < _OLDEST:
         raise NotImplementedError(
             f"The GPU is a {devices[0].device_kind} (compute capability "
-            f"{devices[0].compute_capability}), but jaxflash has kernels for Hopper GPUs (9.0) "
-            'only. Pass `implementation="xla"` on this one.'
+            f"{devices[0].compute_capability}), but jaxflash's kernels need 8.0 (Ampere) or "
+            'later. Pass `implementation="xla"` on this one.'
         )
-    return HOPPER
+    return next(x for x in capabilities if x >= _OLDEST)

@@ -4,11 +4,12 @@ Batch and head counts come from the buffers at run time, as a sharded call has s
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from jaxflash._cuda import launch_list
 from jaxflash._cuda.launch_list import (
     Buffer,
     Expression,
@@ -23,11 +24,12 @@ from jaxflash._cuda.launch_list import (
 )
 from jaxflash._jit import source
 from jaxflash._operands import Operands
-from jaxflash._plan import Bias, Features
+from jaxflash._plan.plans import Tiling
+from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
-from jaxflash._variant import Partition, PatternNode, Sizes, Variant
+from jaxflash._variant import PatternNode, Sizes, Variant
 
-UNSET_SIDE, _UNSET_MAP = Unset(32), Unset(128, 64)
+UNSET_SIDE, _UNSET_TENSOR, _UNSET_MAP = Unset(32), Unset(32), Unset(128, 64)
 Config = dict[str, bool | int | str]
 
 
@@ -51,18 +53,33 @@ def _pattern_type(nodes: tuple[PatternNode, ...]) -> str:
     return stack[0] if stack else "Everything"
 
 
+def grid(tiling: Tiling, items: Expression) -> Value:
+    return launch_list.persistent_grid(items) if tiling.is_persistent else items
+
+
+def _camel_case(name: str) -> str:
+    return name.title().replace("_", "")
+
+
 @dataclass(frozen=True)
 class Call:
     launches: LaunchList
-    operands: Operands  # of buffers
-    variant: Variant
-    sizes: Sizes
-    features: Features
-    partition: Partition
+    operands: Operands  # of buffers, with float32 split into terms
+    request: Request
+    dtype: np.dtype  # of the results
+    tile_tables: dict[Any, Buffer] = field(default_factory=dict)  # those already filled
 
     @property
-    def dtype(self) -> str:
-        return str(self.operands.query.dtype)
+    def sizes(self) -> Sizes:
+        return self.request.sizes
+
+    @property
+    def variant(self) -> Variant:
+        return self.request.variant
+
+    @property
+    def features(self) -> Features:
+        return self.request.features
 
     @property
     def batch(self) -> Expression:
@@ -77,10 +94,10 @@ class Call:
     def rows(self, buffer: Buffer) -> Expression:
         return buffer.size(self.variant.length_axis)
 
-    def tokens_like(self, buffer: Buffer, dtype: Any = None, channels: int = 0) -> Buffer:
+    def tokens_like(self, buffer: Buffer, channels: int, dtype: Any = None) -> Buffer:
         """A result with the full batch."""
-        shape = *self.sizes.batch_shape, *buffer.shape[-3:-1], channels or buffer.shape[-1]
-        return self.launches.result(shape, dtype or buffer.dtype, self.variant.head_axis)
+        shape = *self.sizes.batch_shape, *buffer.shape[-3:-1], channels
+        return self.launches.result(shape, dtype or self.dtype, self.variant.head_axis)
 
     def per_head(self, *shape: int) -> Buffer:
         """A result of 32-bit words."""
@@ -89,6 +106,14 @@ class Call:
 
     def counter(self) -> Buffer:
         return self.launches.result((1,) * len(self.sizes.batch_shape), np.uint32, None)
+
+    def zeroed_counter(self, tiling: Tiling, condition: Value = 1) -> Value:
+        """The address from which persistent blocks claim work."""
+        if not tiling.is_persistent:
+            return 0
+        counter = self.counter()
+        self.launches.zero(counter, condition)
+        return counter.address
 
     def slots(self, length: int, tile: int) -> int:
         """See slots.cuh."""
@@ -104,14 +129,18 @@ class Call:
         batch, head, row = self.strides(buffer)
         return dict(data=buffer.address, batch_stride=batch, head_stride=head, row_stride=row)
 
-    def token_map(self, buffer: Buffer, tile_rows: int) -> TensorMap:
+    def _token_map(self, buffer: Buffer, tile_rows: int) -> TensorMap:
         extents = self.entries(buffer), self.heads(buffer), self.rows(buffer), buffer.size(-1)
         return _tile_map(buffer, extents, self.strides(buffer), tile_rows)
 
-    def operand_maps(self, tile_q: int, tile_kv: int, d_out: Buffer | None = None) -> Params:
+    def inputs(self, tiling: Tiling, d_out: Buffer | None = None) -> Params:
         query, key, value, _ = self.operands
+        tile_q, tile_kv = tiling.tile_q, tiling.tile_kv
         tiled = dict(q=(query, tile_q), k=(key, tile_kv), v=(value, tile_kv), d_out=(d_out, tile_q))
-        maps = {name: self.token_map(x, rows) for name, (x, rows) in tiled.items() if x}
+        if tiling.family == "sm80":
+            tensors = {name: self.tensor(x) for name, (x, _) in tiled.items() if x}
+            return {**tensors, "bias": _UNSET_TENSOR}
+        maps = {name: self._token_map(x, rows) for name, (x, rows) in tiled.items() if x}
         return {**maps, "bias": self._bias_map(tile_q)}
 
     def _bias_map(self, tile_q: int) -> TensorMap | Unset:
@@ -175,20 +204,35 @@ class Call:
             **{f"patterns[{i}]": self.side(x) for i, x in enumerate(sides.patterns)},
         )
 
-    def dims(self) -> Config:
-        return dict(kHeadDim=self.sizes.head_dim, kValueDim=self.sizes.value_dim)
+    def kernel(self, name: str, tiling: Tiling, config: Config) -> source.Kernel:
+        """One that the tiling's family has."""
+        tiles = {f"k{_camel_case(field)}": x for field, x in asdict(tiling).items()}
+        return source.Kernel(
+            header=f"{tiling.family}/{name}.cuh",
+            function=f"{tiling.family}::{name}",
+            params_type=f"{tiling.family}::{_camel_case(name)}Params",
+            config=self.elements() | self._scoring() | tiles | config,
+        )
+
+    def elements(self) -> Config:
+        terms = self.features.terms
+        return dict(
+            Element=f"Float32Terms<{terms}>" if terms > 1 else source.type_name(self.dtype),
+            kHeadDim=self.sizes.head_dim,
+            kValueDim=self.sizes.value_dim,
+        )
 
     def pattern(self) -> Config:
         return dict(Pattern=_pattern_type(self.variant.pattern))
 
-    def scoring(self) -> Config:
+    def _scoring(self) -> Config:
         """What score.cuh asks of a Config."""
         bias = self.features.bias.value
         if self.features.bias is Bias.MATRIX:
             bias += f"<{source.type_name(self.operands.sides.bias.dtype)}>"
         return dict(
             **self.pattern(),
-            Bias=f"sm90::{bias}",
+            Bias=bias,
             kHasPattern=self.features.has_pattern,
             kHasCap=self.features.has_cap,
             kExactCap=self.features.has_exact_cap,

@@ -4,18 +4,26 @@ import math
 
 import numpy as np
 
-from jaxflash._cuda.launch_list import Params, Unset
+from jaxflash._cuda.launch_list import Buffer, Params, Unset
 from jaxflash._cuda.params import UNSET_SIDE, Call
 from jaxflash._jit.source import Kernel
+from jaxflash._plan.plans import Tiling
 from jaxflash._values import ceil_div
 
 _TILE_BITS = np.complex64  # eight bytes, which JAX has whether or not 64-bit types are on
 
 
-def classify(call: Call, tile_q: int, tile_kv: int, *, by_keys: bool = False) -> Params | Unset:
+def classify(call: Call, tiling: Tiling, *, by_keys: bool = False) -> Params | Unset:
     """Gives the table as a kernel's parameter."""
     if not call.features.has_pattern:
         return UNSET_SIDE
+    kind = tiling.tile_q, tiling.tile_kv, by_keys
+    if kind not in call.tile_tables:
+        call.tile_tables[kind] = _fill(call, *kind)
+    return call.side(call.tile_tables[kind])
+
+
+def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool) -> Buffer:
     sides, sizes = call.operands.sides, call.sizes
     axes = (sizes.query_length, tile_q), (sizes.key_length, tile_kv)
     lines, (length, tile) = reversed(axes) if by_keys else axes
@@ -24,15 +32,8 @@ def classify(call: Call, tile_q: int, tile_kv: int, *, by_keys: bool = False) ->
     heads = max(x.shape[-3] for x in sides.patterns)
     shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
     table = call.launches.result(shape, _TILE_BITS, -3)
-    kernel = Kernel(
-        header="classify.cuh",
-        function="classify",
-        params_type="ClassifyParams",
-        dtype=call.dtype,
-        threads=2 * tile_q,
-        shared_bytes=0,
-        config=dict(**call.pattern(), kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys),
-    )
+    config = dict(kThreads=2 * tile_q, kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys)
+    kernel = Kernel("classify.cuh", "classify", "ClassifyParams", call.pattern() | config)
     words = table.size(*range(len(shape)))
     call.launches.launch(kernel, words, dict(table=call.side(table), problem=call.problem()))
-    return call.side(table)
+    return table

@@ -7,12 +7,12 @@ from jaxflash._jit import cache, nvrtc, source
 
 
 def flags(architecture: str) -> list[str]:
-    return [f"-arch={architecture}", "-std=c++20", "--ptxas-options=-v"]
+    return [f"-arch={architecture}", "-std=c++20", "-default-device", "--ptxas-options=-v"]
 
 
 def cubin(kernel: source.Kernel, param_offsets: Mapping[str, int], architecture: str) -> bytes:
     compiler = nvrtc.find()
-    text, headers = source.entry_point(kernel, param_offsets), source.headers(kernel.dtype)
+    text, headers = source.entry_point(kernel, param_offsets), source.headers(kernel)
     options = flags(architecture)
     parts = [compiler.version, *options, text, *headers.keys(), *headers.values()]
     key = hashlib.sha256("\0".join(parts).encode()).hexdigest()

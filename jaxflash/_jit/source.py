@@ -9,13 +9,13 @@ from typing import Any
 import jaxflash
 from jaxflash._jit import wgmma
 
-# Each dtype's name in ptx.cuh, and in PTX.
-_ELEMENTS = {"bfloat16": ("Bfloat16", "bf16"), "float16": ("Float16", "f16")}
-DTYPES = tuple(_ELEMENTS)
+# Each dtype's name in ptx.cuh.
+_TYPE_NAMES = {"bfloat16": "Bfloat16", "float16": "Float16", "float32": "float"}
+DTYPES = tuple(_TYPE_NAMES)
 
 
 def type_name(dtype: Any) -> str:
-    return "float" if str(dtype) == "float32" else _ELEMENTS[str(dtype)][0]
+    return _TYPE_NAMES[str(dtype)]
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,19 @@ class Kernel:
     header: str
     function: str
     params_type: str
-    dtype: str
-    threads: int
-    shared_bytes: int
     config: Mapping[str, bool | int | str]  # Config's members; a string names a type
 
     @property
     def name(self) -> str:
         return "jaxflash_" + self.function.replace("::", "_")
+
+    @property
+    def threads(self) -> int:
+        return int(self.config["kThreads"])
+
+    @property
+    def shared_bytes(self) -> int:
+        return int(self.config.get("kSharedBytes", 0))
 
 
 def _member(name: str, value: bool | int | str) -> str:
@@ -42,12 +47,11 @@ def _member(name: str, value: bool | int | str) -> str:
 
 
 def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
-    config = {"Element": type_name(kernel.dtype), "kThreads": kernel.threads, **kernel.config}
     lines = [
         f'#include "{kernel.header}"',
         "using namespace jaxflash;",
         "struct Config {",
-        *(f"  {_member(name, value)}" for name, value in config.items()),
+        *(f"  {_member(name, value)}" for name, value in kernel.config.items()),
         "};",
         *(
             f"static_assert(JF_OFFSET({kernel.params_type}, {field}) == {offset});"
@@ -62,10 +66,19 @@ def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
 
 
 @functools.cache
-def headers(dtype: str) -> dict[str, str]:
+def _files() -> dict[str, str]:
     candidates = [Path(__file__).parents[2] / "csrc" / "kernels"]  # in a checkout
     candidates += [Path(folder) / "kernels" for folder in jaxflash.__path__]
     root = next(folder for folder in candidates if (folder / "params.h").is_file())
     files = sorted(path for path in root.rglob("*") if path.suffix in (".h", ".cuh"))
-    texts = {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in files}
-    return texts | {"sm90/wgmma_instructions.cuh": wgmma.instructions_header(_ELEMENTS[dtype][1])}
+    return {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in files}
+
+
+def headers(kernel: Kernel) -> dict[str, str]:
+    """Those of the kernel's own family, and the shared ones."""
+    folders = "", kernel.header.rpartition("/")[0]
+    texts = {name: x for name, x in _files().items() if name.rpartition("/")[0] in folders}
+    if "sm90" in folders:
+        element = "f16" if kernel.config["Element"] == "Float16" else "bf16"
+        texts["sm90/wgmma_instructions.cuh"] = wgmma.instructions_header(element)
+    return texts

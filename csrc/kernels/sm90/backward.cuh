@@ -38,12 +38,8 @@ JF_INLINE void consume_backward(Group group) {
 #pragma unroll 1
       for (bool is_last = false; !is_last; ++count) is_last = group.run(work, count);
     }
-    using Gradient = typename Config::KeyGradient;
-    const Sequence& sequence = work.example.sequence;
-    const int head = Config::kKeepsPartsApart ? work.part : work.kv_head;
-    group.write(params.dk.rows<Gradient>(work.batch, head, sequence.key_start, sequence.key_rows),
-                params.dv.rows<Gradient>(work.batch, head, sequence.key_start, sequence.key_rows),
-                work.first_key(), work.example.scale, params.problem.dropout_gain);
+    group.write(work.rows(params.dk), work.rows(params.dv), work.first_key(), work.example.scale,
+                params.problem.dropout_gain);
     shared.work.done(round).arrive_as_warp();
   }
 }

@@ -12,8 +12,13 @@
 
 namespace jaxflash::sm90 {
 
+template <class Config, bool kIsNeeded = Config::kFindsDq>
+struct NarrowExchange : MatrixTile<typename Config::Element, Config::kTileKv, Config::kTileQ> {};
 template <class Config>
-using NarrowShared = BackwardShared<Config, MatrixTile<Config::kTileKv, Config::kTileQ>>;
+struct NarrowExchange<Config, false> {};
+
+template <class Config>
+using NarrowShared = BackwardShared<Config, NarrowExchange<Config>>;
 
 template <class Config>
 struct NarrowGroup {

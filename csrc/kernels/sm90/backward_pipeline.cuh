@@ -1,30 +1,20 @@
 // The Hopper backward kernel's work items, shared memory and loading warps.
 #pragma once
 
-#include "backward_scratch.cuh"
-#include "schedule.cuh"
-#include "score.cuh"
+#include "key_work.cuh"
 #include "sm90/bias.cuh"
 #include "sm90/sum_turns.cuh"
 #include "sm90/token_ring.cuh"
-#include "tile_table.cuh"
 
 namespace jaxflash::sm90 {
 
 constexpr int kBackwardGroups = 2, kBackwardWarps = kBackwardGroups * kGroupWarps;
 
-// One tile of keys, against the query heads that share it or one part of them.
 template <class Config>
-struct BackwardWork {
-  ExampleValues example;
-  int batch, kv_head, part, first_head, key_tile;
-  int first_query_slot;
-  TileWalk<Config::kHasPattern> query_tiles;
+struct BackwardWork : KeyWork<Config> {
   int steps;
   u32 key_use;  // key tiles loaded before this one: none is, for keys that no query sees
   bool is_end;
-
-  JF_INLINE int first_key() const { return key_tile * Config::kTileKv; }
 };
 
 // One tile of queries of one head.
@@ -37,14 +27,11 @@ struct StepNote {
 template <class Config, class Exchange>
 struct BackwardShared {
   static constexpr int kStages = 2;
-  using KeyTile = PanelTile<Config::kTileKv, Config::kHeadDim>;
-  using OutTile = PanelTile<Config::kTileQ, Config::kValueDim>;
-  using ValueTile = PanelTile<Config::kTileKv, Config::kValueDim>;
 
-  KeyTile k[1];
-  ValueTile v[1];
-  PanelTile<Config::kTileQ, Config::kHeadDim> q[kStages];
-  OutTile d_out[Config::kOutStages];
+  KeyTile<Config, Config::kTileKv> k[1];
+  ValueTile<Config, Config::kTileKv> v[1];
+  KeyTile<Config, Config::kTileQ> q[kStages];
+  ValueTile<Config, Config::kTileQ> d_out[Config::kOutStages];
   // What the two groups compute for each other. While one still reads a step's, the other may
   // write the next step's.
   Exchange exchange[2];
@@ -87,27 +74,6 @@ struct BackwardProducer {
   const BackwardParams& params;
   Shared& shared;
 
-  // Returns false for an unused slot.
-  JF_INLINE bool describe(Work& work, WorkItem item) const {
-    const Problem& problem = params.problem;
-    const u32 parts = problem.kv_heads * params.group_splits, part_heads = problem.heads / parts;
-    const Slots<kKeys, kTileKv> slots = {problem};
-    work.batch = item.head / parts;
-    work.part = item.head % parts;
-    work.kv_head = u32(work.part) / params.group_splits;
-    work.first_head = work.part * part_heads;
-    const SlotOwner owner = slots.owner(work.batch, item.rank);
-    if (!slots.is_used(owner)) return false;
-    work.key_tile = owner.tile;
-    work.example.load(problem, owner.example);
-    work.first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(work.batch, owner.example);
-    const Span keys = {work.first_key(), work.first_key() + kTileKv};
-    work.query_tiles.start(work.example.sequence.band.queries_for(keys).tiles(kTileQ),
-                           params.by_keys, owner.example, work.first_head, part_heads, item.rank);
-    work.steps = work.query_tiles.count();
-    return true;
-  }
-
   JF_INLINE void load_keys_and_values(const Work& work) const {
     const auto tile = [&](const Sharing& sharing) {
       return TokenTile::of_keys(params.problem, sharing.entry(work.batch), work.kv_head,
@@ -116,8 +82,8 @@ struct BackwardProducer {
     const TokenTile keys = tile(params.problem.key_sharing);
     const TokenTile values = tile(params.problem.value_sharing);
     if (work.key_use > 0) {
-      prefetch<typename Shared::ValueTile>(params.v, values.corner);
-      prefetch<typename Shared::KeyTile>(params.k, keys.corner);
+      prefetch<ValueTile<Config, kTileKv>>(params.v, values.corner);
+      prefetch<KeyTile<Config, kTileKv>>(params.k, keys.corner);
     }
     shared.v_ring.load(shared.v, work.key_use, params.v, values);
     shared.k_ring.load(shared.k, work.key_use, params.k, keys);
@@ -126,13 +92,12 @@ struct BackwardProducer {
   JF_INLINE void claim_and_load_keys() const {
     prefetch_map(params.k);
     prefetch_map(params.v);
-    const Problem& problem = params.problem;
-    const WorkOrder order = {u32(problem.batch * problem.kv_heads * params.group_splits),
-                             Slots<kKeys, kTileKv>{problem}.count(), u32(params.section)};
+    const WorkOrder order = Work::order(params, gridDim.x);
     u32 round = 0, key_use = 0;
     for (u32 index; (index = claim(params.scratch.work_counter)) < order.size();) {
       Work& work = shared.work.reserve(round);
-      if (!describe(work, order[index])) continue;
+      if (!work.describe(params, order[index])) continue;
+      work.steps = work.query_tiles.count();
       work.key_use = key_use;
       shared.work.publish(round);
       if (work.steps > 0) load_keys_and_values(work), ++key_use;
@@ -146,8 +111,7 @@ struct BackwardProducer {
     const int first_query = tile.tile() * kTileQ;
     const auto rows =
         TokenTile::of_queries(problem, work.batch, head, work.example.sequence, first_query);
-    StepNote note = {
-        tile, Scratch::index_of(problem, work.batch, head, work.first_query_slot + tile.tile())};
+    StepNote note = {tile, work.scratch_index(problem, head, tile.tile())};
     note.head.load<Config>(problem, work.example.example, head);
     const u32 stage = shared.q_ring.stage(step);
     Barrier& full = shared.q_ring.acquire(step);
@@ -156,7 +120,7 @@ struct BackwardProducer {
     start_load(&shared.terms[stage], Scratch{params.scratch, note.scratch_index}.terms(),
                sizeof shared.terms[0], full);
     shared.q_ring.start(shared.q, step, params.q, rows);
-    if (Config::kOutStages == 1) prefetch<typename Shared::OutTile>(params.d_out, rows.corner);
+    if (Config::kOutStages == 1) prefetch<ValueTile<Config, kTileQ>>(params.d_out, rows.corner);
     shared.d_out_ring.acquire(step);
     shared.d_out_ring.start(shared.d_out, step, params.d_out, rows);
     shared.q_ring.finish(shared.q, step, rows);
@@ -174,11 +138,8 @@ struct BackwardProducer {
       if (left == 0) return shared.work.request_in_time(0, 0);
       work.query_tiles.for_each([&](int tile, int member, bool pattern_is_full) {
         shared.work.request_in_time(left, work.steps);
-        // Rows that the sequence does not own have an infinite offset, so they need no mask.
-        const Sequence& sequence = work.example.sequence;
-        const Span queries = {tile * kTileQ, lesser((tile + 1) * kTileQ, sequence.query_rows)};
-        const bool band_is_full =
-            sequence.band.is_full(queries, {work.first_key(), work.first_key() + kTileKv});
+        const Span keys = {work.first_key(), work.first_key() + kTileKv};
+        const bool band_is_full = work.example.sequence.band.is_full(work.queries(tile), keys);
         load_step(work, step++, work.first_head + member,
                   TileNote::of(tile, --left == 0, band_is_full, pattern_is_full));
       });

@@ -13,7 +13,7 @@ namespace jaxflash::sm90 {
 
 template <class Config>
 struct WideExchange {
-  MatrixTile<Config::kTileQ, Config::kTileKv> probs, d_scores;
+  MatrixTile<typename Config::Element, Config::kTileQ, Config::kTileKv> probs, d_scores;
 };
 
 template <class Config>

@@ -1,9 +1,10 @@
-// A tile's bias in shared memory. Config::Bias is one of the kinds here.
+// A tile's bias in shared memory.
 //
-// A kind's Stage has start_load(), and read(), which gives a warp its elements by their number in
-// a Fragment. read() takes the warp's place within the tile.
+// Each kind's BiasStage has start_load(), and read(), which gives a warp its elements by their
+// number in a Fragment. read() takes the warp's place within the tile.
 #pragma once
 
+#include "bias.h"
 #include "mask.cuh"
 #include "sm90/load.cuh"
 
@@ -15,106 +16,90 @@ struct BiasSource {
   int example, head;
 };
 
-struct NoBias {
-  static constexpr bool kIsPresent = false;
-
-  template <int kQueries, int kKeys>
-  struct Stage {
-    JF_INLINE float operator[](int) const { return 0.f; }
-    template <bool kTransposed, int kCols>
-    JF_INLINE Stage read(TilePlace) const {
-      return {};
-    }
-  };
+template <class Kind, int kQueries, int kKeys>
+struct BiasStage {
+  JF_INLINE float operator[](int) const { return 0.f; }
+  template <bool kTransposed, int kCols>
+  JF_INLINE BiasStage read(TilePlace) const {
+    return {};
+  }
 };
 
-// One float for each key, or for each query. The host pads them by more than a tile.
-template <bool kOfKeys>
-struct LineBias {
-  static constexpr bool kIsPresent = true, kVariesWithQueries = !kOfKeys, kVariesWithKeys = kOfKeys;
+template <bool kOfKeys, int kQueries, int kKeys>
+struct alignas(16) BiasStage<LineBias<kOfKeys>, kQueries, kKeys> {
+  float values[kOfKeys ? kKeys : kQueries];
 
-  template <int kQueries, int kKeys>
-  struct alignas(16) Stage {
-    float values[kOfKeys ? kKeys : kQueries];
+  JF_INLINE void start_load(BiasSource from, TilePlace first, Barrier& full) {
+    const float* line = from.problem.bias.matrix<float>(from.example, from.head).data;
+    sm90::start_load(values, line + start(first), sizeof values, full);
+  }
 
-    JF_INLINE void start_load(BiasSource from, TilePlace first, Barrier& full) {
-      const float* line = from.problem.bias.matrix<float>(from.example, from.head).data;
-      sm90::start_load(values, line + start(first), sizeof values, full);
+  template <bool kTransposed, int kCols>
+  JF_INLINE Fragment<kCols> read(TilePlace first) const {
+    Fragment<kCols> bias;
+    JF_UNROLL for (int i = 0; i < bias.kSize; ++i) {
+      bias[i] = values[start(first) + (kOfKeys == kTransposed ? bias.row(i) : bias.col(i))];
     }
+    return bias;
+  }
 
-    template <bool kTransposed, int kCols>
-    JF_INLINE Fragment<kCols> read(TilePlace first) const {
-      Fragment<kCols> bias;
-      JF_UNROLL for (int i = 0; i < bias.kSize; ++i) {
-        bias[i] = values[start(first) + (kOfKeys == kTransposed ? bias.row(i) : bias.col(i))];
-      }
-      return bias;
-    }
-
-    static JF_INLINE int start(TilePlace first) { return kOfKeys ? first.key : first.query; }
-  };
+  static JF_INLINE int start(TilePlace first) { return kOfKeys ? first.key : first.query; }
 };
-using KeyBias = LineBias<true>;
-using QueryBias = LineBias<false>;
 
-// One T for each score. To the copy engine, a float is two 16-bit columns.
-template <class T>
-struct MatrixBias {
-  static constexpr bool kIsPresent = true, kVariesWithQueries = true, kVariesWithKeys = true;
+// To the copy engine, a float is two 16-bit columns.
+template <class T, int kQueries, int kKeys>
+struct BiasStage<MatrixBias<T>, kQueries, kKeys> {
+  PanelTile<kQueries, kKeys * sizeof(T) / 2> tile;
 
-  template <int kQueries, int kKeys>
-  struct Stage {
-    PanelTile<kQueries, kKeys * sizeof(T) / 2> tile;
+  JF_INLINE void start_load(BiasSource from, TilePlace first, Barrier& full) {
+    const Side& bias = from.problem.bias;
+    const Corner corner = {bias.entry(from.example), bias.own_head(from.head), first.query};
+    sm90::start_load(tile, from.map, corner, full, first.key * (sizeof(T) / 2));
+  }
 
-    JF_INLINE void start_load(BiasSource from, TilePlace first, Barrier& full) {
-      const Side& bias = from.problem.bias;
-      const Corner corner = {bias.entry(from.example), bias.own_head(from.head), first.query};
-      sm90::start_load(tile, from.map, corner, full, first.key * (sizeof(T) / 2));
+  template <bool kTransposed, int kCols>
+  JF_INLINE auto read(TilePlace first) const {
+    if constexpr (sizeof(T) == 2) {
+      return read_matrices<kTransposed, kCols>(first);
+    } else {
+      return read_floats<kTransposed, kCols>(first);
     }
+  }
 
-    template <bool kTransposed, int kCols>
-    JF_INLINE auto read(TilePlace first) const {
-      if constexpr (sizeof(T) == 2) {
-        return read_matrices<kTransposed, kCols>(first);
-      } else {
-        return read_floats<kTransposed, kCols>(first);
-      }
+ private:
+  template <bool kTransposed, int kCols>
+  JF_INLINE PackedFragment<T, kCols> read_matrices(TilePlace first) const {
+    const int lane = lane_index(), down = lane / 8 % 2, across = lane / 16;
+    PackedFragment<T, kCols> bias;
+    JF_UNROLL for (int n = 0; n < kCols / 16; ++n) {
+      const int band = first.query / 8 + (kTransposed ? 2 * n + across : down);
+      const int key = first.key + (kTransposed ? 0 : 16 * n);
+      load_matrices<kTransposed>(
+          bias.x + 4 * n,
+          shared_address(tile.at(band, lane % 8, 2 * key, 16 * (kTransposed ? down : across))));
     }
+    return bias;
+  }
 
-   private:
-    template <bool kTransposed, int kCols>
-    JF_INLINE PackedFragment<T, kCols> read_matrices(TilePlace first) const {
-      const int lane = lane_index(), down = lane / 8 % 2, across = lane / 16;
-      PackedFragment<T, kCols> bias;
-      JF_UNROLL for (int n = 0; n < kCols / 16; ++n) {
-        const int band = first.query / 8 + (kTransposed ? 2 * n + across : down);
-        const int key = first.key + (kTransposed ? 0 : 16 * n);
-        load_matrices<kTransposed>(
-            bias.x + 4 * n, tile.at(band, lane % 8, 2 * key, 16 * (kTransposed ? down : across)));
-      }
-      return bias;
-    }
-
-    template <bool kTransposed, int kCols>
-    JF_INLINE Fragment<kCols> read_floats(TilePlace first) const {
-      Fragment<kCols> bias;
-      const int row = bias.row(0), col = bias.col(0);
-      JF_UNROLL for (int i = 0; i < bias.kSize; i += 2) {
-        const int half = bias.half(i), eighth = i / 4;
-        if constexpr (kTransposed) {
-          JF_UNROLL for (int j = 0; j < 2; ++j) {
-            bias[i + j] = *reinterpret_cast<const float*>(
-                tile.at(first.query / 8 + eighth, col + j, 4 * (first.key + 8 * half), 4 * row));
-          }
-        } else {
-          const float2 pair = *reinterpret_cast<const float2*>(
-              tile.at(first.query / 8 + half, row, 4 * (first.key + 8 * eighth), 4 * col));
-          bias[i] = pair.x, bias[i + 1] = pair.y;
+  template <bool kTransposed, int kCols>
+  JF_INLINE Fragment<kCols> read_floats(TilePlace first) const {
+    Fragment<kCols> bias;
+    const int row = bias.row(0), col = bias.col(0);
+    JF_UNROLL for (int i = 0; i < bias.kSize; i += 2) {
+      const int half = bias.half(i), eighth = i / 4;
+      if constexpr (kTransposed) {
+        JF_UNROLL for (int j = 0; j < 2; ++j) {
+          bias[i + j] = *reinterpret_cast<const float*>(
+              tile.at(first.query / 8 + eighth, col + j, 4 * (first.key + 8 * half), 4 * row));
         }
+      } else {
+        const float2 pair = *reinterpret_cast<const float2*>(
+            tile.at(first.query / 8 + half, row, 4 * (first.key + 8 * eighth), 4 * col));
+        bias[i] = pair.x, bias[i + 1] = pair.y;
       }
-      return bias;
     }
-  };
+    return bias;
+  }
 };
 
 // The stages of a kernel's bias, filled by one thread and freed by each consumer warp. Their
@@ -122,7 +107,7 @@ struct MatrixBias {
 template <class Config, int kStages>
 struct BiasStages {
   static constexpr bool kIsPresent = Config::Bias::kIsPresent;
-  typename Config::Bias::template Stage<Config::kTileQ, Config::kTileKv> stages[kStages];
+  BiasStage<typename Config::Bias, Config::kTileQ, Config::kTileKv> stages[kStages];
 
   JF_INLINE void load(Ring<kStages>& ring, u32 use, BiasSource from, TilePlace first) {
     if constexpr (kIsPresent) {

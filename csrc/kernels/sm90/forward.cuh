@@ -83,7 +83,7 @@ struct ForwardConsumer {
     scorer.to_scores(
         scores, shared.bias.template read<false, kTileKv>(shared.bias_ring, step, {16 * warp, 0}));
     shared.bias.release(shared.bias_ring, step);
-    softmax.update(scores, scorer.factor());
+    softmax.update<Element>(scores, scorer.factor());
     scorer.drop(scores);
     pin(scores);
   }
@@ -95,26 +95,16 @@ struct ForwardConsumer {
 
   // The two halves of the previous item's epilogue: the first runs under its last product.
   JF_INLINE void write_stats(float (&normalisers)[2]) {
-    const Problem& problem = params.problem;
     const auto& work = shared.work[round - 1];
-    const Sequence& sequence = work.example.sequence;
-    const i64 first = problem.head_index(work.batch, work.head.head) * problem.query_rows;
-    softmax.finish({params.stats + first + sequence.query_start, 1, sequence.query_rows},
-                   work.first_query + 16 * warp, work.sink, sequence.band.query_length,
-                   normalisers);
-    if (Config::kHasDropout) {
-      for (float& normaliser : normalisers) normaliser *= problem.dropout_gain;
-    }
+    work.finish(params.problem, softmax, params.stats, work.first_query + 16 * warp, normalisers);
     softmax = {};
   }
 
   JF_INLINE void write_output(const float (&normalisers)[2]) {
     const auto& work = shared.work[round - 1];
-    const Sequence& sequence = work.example.sequence;
     out.scale_rows(normalisers);
-    const auto rows = params.out.rows<Element>(work.batch, work.head.head, sequence.query_start,
-                                               sequence.query_rows);
-    store_tokens(out, rows, work.first_query + 16 * warp);
+    store_tokens(out, work.template rows<typename Element::Stored>(params.out),
+                 work.first_query + 16 * warp);
     shared.work.done(round - 1).arrive_as_warp();
   }
 

@@ -12,15 +12,15 @@ struct Corner {
 };
 
 // The caller tells `full` to expect sizeof(to) bytes.
-template <int kRows, int kCols>
-JF_INLINE void start_load(PanelTile<kRows, kCols>& to, const TensorMap& map, Corner from,
-                          Barrier& full, int first_col = 0) {
+template <class Tile>
+JF_INLINE void start_load(Tile& to, const TensorMap& map, Corner from, Barrier& full,
+                          int first_col = 0) {
   JF_UNROLL for (int panel = 0; panel < to.kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to.panels[panel])),
-        "l"(&map), "r"(shared_address(&full)), "r"(first_col + panel * kPanelCols), "r"(from.row),
-        "r"(from.head), "r"(from.batch)
+        "l"(&map), "r"(shared_address(&full)), "r"(first_col + Tile::first_col(panel)),
+        "r"(from.row), "r"(from.head), "r"(from.batch)
         : "memory");
   }
 }
@@ -38,7 +38,7 @@ template <class Tile>
 JF_INLINE void prefetch(const TensorMap& map, Corner from) {
   JF_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(panel * kPanelCols), "r"(from.row), "r"(from.head), "r"(from.batch)
+                 "r"(Tile::first_col(panel)), "r"(from.row), "r"(from.head), "r"(from.batch)
                  : "memory");
   }
 }

@@ -5,7 +5,6 @@
 
 namespace jaxflash::sm90 {
 
-constexpr int kSharedLimit = 227 * 1024;
 constexpr int kGroupThreads = 128, kGroupWarps = 4;
 
 // Warpgroup 0 only loads, and gives its registers to the others. The totals must fit what the
@@ -83,8 +82,7 @@ struct Barrier {
 template <class Config, class Shared, int kLeastForProducer, class Produce, class Consume>
 JF_INLINE void divide_roles(Produce produce, Consume consume) {
   using Budget = Registers<Config::kThreads / kGroupThreads - 1, kLeastForProducer>;
-  static_assert(sizeof(Shared) <= kSharedLimit);
-  Shared& shared = shared_storage<Shared>();
+  Shared& shared = shared_storage<Config, Shared>();
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init();
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -21,7 +21,7 @@ namespace jaxflash::sm90 {
 
 template <class Config>
 struct QueryGradientShared : QueryShared<Config> {
-  PanelTile<Config::kTileQ, Config::kValueDim> d_out[Config::kQueryStages];
+  ValueTile<Config, Config::kTileQ> d_out[Config::kQueryStages];
 };
 
 template <class Config>
@@ -79,11 +79,9 @@ struct QueryGradientConsumer {
   JF_INLINE void run() {
     for (; !uniform(int(shared.work.wait(round).is_end)); ++round) {
       const auto& work = shared.work[round];
-      const Sequence& sequence = work.example.sequence;
       const int first_query = work.first_query + 16 * warp;
-      const WarpScratch<Config> scratch(params.scratch, params.problem, work.batch,
-                                        work.example.example, work.head.head, sequence,
-                                        first_query);
+      const WarpScratch<Config> scratch(params.scratch, params.problem, work.batch, work.example,
+                                        work.head.head, first_query);
       const TermsOfRows terms = scratch.terms();
       dq.clear();
       d_slope = 0.f;
@@ -93,10 +91,7 @@ struct QueryGradientConsumer {
       }
       if (Config::kFindsSlopes) scratch.write_slope_sum(d_slope);
       if (Config::kAppliesScale) dq.scale(work.example.scale);
-      store_tokens(dq,
-                   params.dq.rows<typename Config::QueryGradient>(
-                       work.batch, work.head.head, sequence.query_start, sequence.query_rows),
-                   first_query);
+      store_tokens(dq, work.template rows<typename Config::QueryGradient>(params.dq), first_query);
       shared.work.done(round).arrive_as_warp();
     }
   }

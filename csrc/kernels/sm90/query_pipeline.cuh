@@ -2,23 +2,14 @@
 // while keys and values go by.
 #pragma once
 
-#include "schedule.cuh"
-#include "score.cuh"
-#include "slots.cuh"
+#include "query_work.cuh"
 #include "sm90/bias.cuh"
 #include "sm90/token_ring.cuh"
-#include "tile_table.cuh"
 
 namespace jaxflash::sm90 {
 
-// One tile of queries of one head.
 template <class Config>
-struct QueryWork {
-  ExampleValues example;
-  HeadValues head;
-  float sink;
-  int batch, key_entry, value_entry, kv_head, first_query;
-  TileWalk<Config::kHasPattern> key_tiles;
+struct QueryItem : QueryWork<Config> {
   int steps;
   bool is_end;
 
@@ -26,33 +17,29 @@ struct QueryWork {
   template <class Body>
   JF_INLINE void for_each_key_tile(Body body) const {
     if (steps == 0) return body(0, false);
-    key_tiles.for_each([&](int tile, int, bool pattern_is_full) { body(tile, pattern_is_full); });
+    this->key_tiles.for_each(
+        [&](int tile, int, bool pattern_is_full) { body(tile, pattern_is_full); });
   }
   JF_INLINE TokenTile keys(const Problem& problem, int entry, int tile) const {
-    return TokenTile::of_keys(problem, entry, kv_head, example.sequence, tile * Config::kTileKv);
-  }
-  // Rows that the sequence does not own are never written, so they need no mask.
-  JF_INLINE Span queries() const {
-    return Span{first_query, first_query + Config::kTileQ}.overlap(
-        {0, example.sequence.query_rows});
+    return TokenTile::of_keys(problem, entry, this->kv_head, this->example.sequence,
+                              tile * Config::kTileKv);
   }
 };
 
 template <class Config>
 struct QueryShared {
   static constexpr int kGroups = Config::kTileQ / 64, kBiasStages = 2;
-  using QueryTile = PanelTile<Config::kTileQ, Config::kHeadDim>;
 
-  QueryTile q[Config::kQueryStages];
-  PanelTile<Config::kTileKv, Config::kHeadDim> k[Config::kKeyStages];
-  PanelTile<Config::kTileKv, Config::kValueDim> v[Config::kValueStages];
+  KeyTile<Config, Config::kTileQ> q[Config::kQueryStages];
+  KeyTile<Config, Config::kTileKv> k[Config::kKeyStages];
+  ValueTile<Config, Config::kTileKv> v[Config::kValueStages];
   BiasStages<Config, kBiasStages> bias;
   TileNote notes[Config::kKeyStages];
   TokenRing<Config::kQueryStages> q_ring, d_out_ring;
   TokenRing<Config::kKeyStages> k_ring;
   TokenRing<Config::kValueStages> v_ring;
   Ring<kBiasStages> bias_ring;
-  WorkQueue<QueryWork<Config>> work;
+  WorkQueue<QueryItem<Config>> work;
 
   JF_INLINE void init() {
     q_ring.init(kGroups);
@@ -66,7 +53,7 @@ struct QueryShared {
 
 template <class Config, class Shared, class Params>
 struct QueryProducer {
-  using Work = QueryWork<Config>;
+  using Work = QueryItem<Config>;
   static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
 
   static constexpr bool kIsBackward = requires(Params params) { params.d_out; };
@@ -74,35 +61,12 @@ struct QueryProducer {
   const Params& params;
   Shared& shared;
 
-  // Returns false for an unused slot.
-  JF_INLINE bool describe(Work& work, WorkItem item) const {
-    const Problem& problem = params.problem;
-    const Slots<kQueries, kTileQ> slots = {problem};
-    const int batch = u32(item.head) / problem.heads, head = u32(item.head) % problem.heads;
-    const int slot = slots.count() - 1 - item.rank;
-    const SlotOwner owner = slots.owner(batch, slot);
-    if (!slots.is_used(owner)) return false;
-    work.batch = batch;
-    work.key_entry = problem.key_sharing.entry(batch);
-    work.value_entry = problem.value_sharing.entry(batch);
-    work.kv_head = u32(head) / (u32(problem.heads) / problem.kv_heads);
-    work.first_query = owner.tile * kTileQ - params.query_shift;
-    work.example.load(problem, owner.example);
-    work.head.template load<Config>(problem, owner.example, head);
-    work.sink = problem.sinks.data ? problem.sinks.scalar<float>(owner.example, head) : -infinity();
-    const Span tiles = work.example.sequence.band.keys_for(work.queries()).tiles(kTileKv);
-    work.key_tiles.start(tiles, params.by_queries, owner.example, head, 1, slot);
-    work.steps = work.key_tiles.count();
-    return true;
-  }
-
   JF_INLINE void load_queries(const Work& work, u32 round) const {
     const auto tile = TokenTile::of_queries(params.problem, work.batch, work.head.head,
                                             work.example.sequence, work.first_query);
     if (Config::kQueryStages == 1 && round > 0) {
-      prefetch<typename Shared::QueryTile>(params.q, tile.corner);
-      if constexpr (kIsBackward)
-        prefetch<PanelTile<kTileQ, Config::kValueDim>>(params.d_out, tile.corner);
+      prefetch<KeyTile<Config, kTileQ>>(params.q, tile.corner);
+      if constexpr (kIsBackward) prefetch<ValueTile<Config, kTileQ>>(params.d_out, tile.corner);
     }
     shared.q_ring.load(shared.q, round, params.q, tile);
     if constexpr (kIsBackward) shared.d_out_ring.load(shared.d_out, round, params.d_out, tile);
@@ -110,17 +74,17 @@ struct QueryProducer {
 
   JF_INLINE void claim_and_load_queries() const {
     prefetch_map(params.q);
-    const Problem& problem = params.problem;
-    const WorkOrder order = {u32(problem.batch * problem.heads),
-                             Slots<kQueries, kTileQ>{problem}.count()};
+    const WorkOrder order = Work::order(params.problem, gridDim.x);
     // With a block for every item, the launch skips zeroing the counter.
     const bool one_each = order.size() <= gridDim.x;
     u32 round = 0;
     for (u32 index = one_each ? blockIdx.x : claim(params.work_counter); index < order.size();
          index = one_each ? order.size() : claim(params.work_counter)) {
-      if (!describe(shared.work.reserve(round), order[index])) continue;
+      Work& work = shared.work.reserve(round);
+      if (!work.describe(params, order[index])) continue;
+      work.steps = work.key_tiles.count();
       shared.work.publish(round);
-      load_queries(shared.work[round], round);
+      load_queries(work, round);
       shared.work.await_request(round++);
     }
     shared.work.close(round);
@@ -134,7 +98,8 @@ struct QueryProducer {
       work.for_each_key_tile([&](int tile, bool pattern_is_full) {
         shared.work.request_in_time(left, greater(work.steps, 1));
         const Span keys = {tile * kTileKv, (tile + 1) * kTileKv};
-        const bool band_is_full = work.example.sequence.band.is_full(work.queries(), keys);
+        const bool band_is_full =
+            work.example.sequence.band.is_full(work.queries(work.first_query, kTileQ), keys);
         const TileNote note = TileNote::of(tile, --left == 0, band_is_full, pattern_is_full);
         TokenTile rows = work.keys(params.problem, work.key_entry, tile);
         // The forward's mask hides whatever keys past the length give.

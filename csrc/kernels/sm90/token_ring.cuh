@@ -46,17 +46,18 @@ struct TokenRing : Ring<kStages> {
   }
 
   // The caller has acquired the stage, and must call finish() before it starts another.
-  template <int kRows, int kCols>
-  JF_INLINE void start(PanelTile<kRows, kCols> (&stages)[kStages], u32 use, const TensorMap& map,
-                       TokenTile from) {
+  template <int kRows, int kCols, int kTerms>
+  JF_INLINE void start(PanelTile<kRows, kCols, kTerms> (&stages)[kStages], u32 use,
+                       const TensorMap& map, TokenTile from) {
     if (from.rows_to_keep == 0) return;
     Barrier& barrier = from.rows_to_keep < kRows ? landed : this->full[this->stage(use)];
     barrier.arrive_expecting(sizeof stages[0]);
     start_load(stages[this->stage(use)], map, from.corner, barrier);
   }
 
-  template <int kRows, int kCols>
-  JF_INLINE void finish(PanelTile<kRows, kCols> (&stages)[kStages], u32 use, TokenTile from) {
+  template <int kRows, int kCols, int kTerms>
+  JF_INLINE void finish(PanelTile<kRows, kCols, kTerms> (&stages)[kStages], u32 use,
+                        TokenTile from) {
     static_assert(kRows * kPanelRowBytes <= sizeof zero_rows);
     if (from.rows_to_keep >= kRows) return;
     if (from.rows_to_keep > 0) landed.wait(landings++ % 2);

@@ -1,6 +1,7 @@
 // Tiles in shared memory, and warpgroup products over them and over registers.
 #pragma once
 
+#include "panels.cuh"
 #include "sm90/wgmma_instructions.cuh"  // generated: Wgmma<n> for the element type in use
 #include "tile.cuh"
 
@@ -10,39 +11,40 @@ namespace jaxflash::sm90 {
 // Layout::step(n) is the offset in bytes of the nth such step.
 template <class Layout>
 struct Operand {
-  static constexpr int kTransposed = Layout::kTransposed;
+  static constexpr int kTransposed = Layout::kTransposed, kTerms = Layout::kTerms;
   u32 low_word;
 
   JF_INLINE explicit Operand(u32 address)
       : low_word(address / 16 + (Layout::kLeadingBytes / 16 << 16)) {}
 
   // Volatile, or the compiler would keep every step's descriptor in registers across the loop.
-  JF_INLINE u64 descriptor(int step) const {
+  JF_INLINE u64 descriptor(int step, int term) const {
     constexpr u32 kHighWord = Layout::kStrideBytes / 16 | u32(Layout::kSwizzled) << 30;
     u64 bits;
     asm volatile("{.reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3};}"
                  : "=l"(bits)
-                 : "r"(low_word), "r"(Layout::step(step) / 16), "n"(kHighWord));
+                 : "r"(low_word), "r"((Layout::step(step) + term * Layout::kTermBytes) / 16),
+                   "n"(kHighWord));
     return bits;
   }
 };
 
-constexpr int kPanelCols = 64, kPanelRowBytes = 128;
+// Panels as the copy engine writes them, with its 128-byte swizzle.
+template <int kRows, int kCols, int kTermCount = 1>
+struct alignas(1024) PanelTile : Panels<kRows, kCols, kTermCount> {
+  using Base = Panels<kRows, kCols, kTermCount>;
+  using Base::kPanelBytes;
 
-// 16-bit elements as the copy engine writes them: panels of 64 columns with the 128-byte swizzle.
-// Columns past kCols are zero.
-template <int kRows, int kCols>
-struct alignas(1024) PanelTile {
-  static constexpr int kPanels = ceil_div(kCols, kPanelCols), kPanelBytes = kRows * kPanelRowBytes;
-  char panels[kPanels][kPanelBytes];
-
-  struct AlongColumns {
-    static constexpr int kTransposed = 0, kSwizzled = 1, kLeadingBytes = 16, kStrideBytes = 1024;
+  struct Swizzled {
+    static constexpr int kSwizzled = 1, kStrideBytes = 1024;
+    static constexpr int kTerms = kTermCount, kTermBytes = Base::kTermBytes;
+  };
+  struct AlongColumns : Swizzled {
+    static constexpr int kTransposed = 0, kLeadingBytes = 16;
     static JF_INLINE constexpr int step(int n) { return n / 4 * kPanelBytes + n % 4 * 32; }
   };
-  struct AlongRows {
-    static constexpr int kTransposed = 1, kSwizzled = 1;
-    static constexpr int kLeadingBytes = kPanelBytes, kStrideBytes = 1024;
+  struct AlongRows : Swizzled {
+    static constexpr int kTransposed = 1, kLeadingBytes = kPanelBytes;
     static JF_INLINE constexpr int step(int n) { return n * 16 * kPanelRowBytes; }
   };
 
@@ -53,13 +55,16 @@ struct alignas(1024) PanelTile {
     return Operand<AlongRows>(shared_address(this) + first_panel * kPanelBytes);
   }
 
-  // Row 8 * band + row, at byte `run + byte` of it, where `run` is a multiple of 32 and `byte` is
-  // less. Given in these parts, the addresses of a whole fragment share a few registers.
-  JF_INLINE const char* at(int band, int row, int run, int byte) const {
-    const int swizzled = (row * (kPanelRowBytes + 16) ^ byte) ^ run % kPanelRowBytes;
-    return panels[run / kPanelRowBytes] + band * 8 * kPanelRowBytes + swizzled;
+  // The column of the array at which a panel starts.
+  static JF_INLINE constexpr int first_col(int panel) {
+    return panel / Base::kTermPanels * kCols + panel % Base::kTermPanels * kPanelCols;
   }
 };
+
+template <class Config, int kRows>
+using KeyTile = PanelTile<kRows, Config::kHeadDim, Config::Element::kTerms>;  // or of queries
+template <class Config, int kRows>
+using ValueTile = PanelTile<kRows, Config::kValueDim, Config::Element::kTerms>;  // or of d_out
 
 // Stores two or four 8 x 8 matrices. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.
 template <int kCount>
@@ -77,39 +82,36 @@ JF_INLINE void store_matrices(u32 address, const u32* matrices) {
 
 // 16-bit elements as registers write them: 8 x 8 matrices of 128 bytes, in row-major order. This
 // needs no swizzle, and no padding for any width.
-template <int kRows, int kCols>
+template <class Element, int kRows, int kCols>
 struct alignas(128) MatrixTile {
   static constexpr int kMatrixBytes = 128, kBandBytes = kCols / 8 * kMatrixBytes;
-  char bands[kRows / 8][kBandBytes];
+  char bands[Element::kTerms][kRows / 8][kBandBytes];
 
-  struct AlongColumns {
-    static constexpr int kTransposed = 0, kSwizzled = 0;
-    static constexpr int kLeadingBytes = kMatrixBytes, kStrideBytes = kBandBytes;
-    static JF_INLINE constexpr int step(int n) { return 2 * n * kMatrixBytes; }
-  };
   struct AlongRows {
     static constexpr int kTransposed = 1, kSwizzled = 0;
     static constexpr int kLeadingBytes = kBandBytes, kStrideBytes = kMatrixBytes;
+    static constexpr int kTerms = Element::kTerms, kTermBytes = kRows / 8 * kBandBytes;
     static JF_INLINE constexpr int step(int n) { return 2 * n * kBandBytes; }
   };
 
-  JF_INLINE Operand<AlongColumns> summed_along_columns() const {
-    return Operand<AlongColumns>(shared_address(this));
-  }
   JF_INLINE Operand<AlongRows> summed_along_rows(int first_col = 0) const {
     return Operand<AlongRows>(shared_address(this) + first_col / 8 * kMatrixBytes);
   }
 
-  template <class Element, int kWidth>
+  template <int kWidth>
   JF_INLINE void store(const PackedFragment<Element, kWidth>& from, int first_row, int first_col) {
     const int lane = lane_index();
-    const u32 address = shared_address(this) + (first_row / 8 + lane / 8 % 2) * kBandBytes +
-                        (first_col / 8 + lane / 16) * kMatrixBytes + lane % 8 * 16;
-    JF_UNROLL for (int n = 0; n < kWidth / 16; ++n) {
-      store_matrices<4>(address + 2 * n * kMatrixBytes, from.x + 4 * n);
-    }
-    if constexpr (kWidth % 16 != 0) {
-      store_matrices<2>(address + kWidth / 16 * 2 * kMatrixBytes, from.x + kWidth / 16 * 4);
+    JF_UNROLL for (int term = 0; term < Element::kTerms; ++term) {
+      const u32 address = shared_address(bands[term]) +
+                          (first_row / 8 + lane / 8 % 2) * kBandBytes +
+                          (first_col / 8 + lane / 16) * kMatrixBytes + lane % 8 * 16;
+      JF_UNROLL for (int n = 0; n < kWidth / 16; ++n) {
+        store_matrices<4>(address + 2 * n * kMatrixBytes, from.term(term) + 4 * n);
+      }
+      if constexpr (kWidth % 16 != 0) {
+        store_matrices<2>(address + kWidth / 16 * 2 * kMatrixBytes,
+                          from.term(term) + kWidth / 16 * 4);
+      }
     }
   }
 };
@@ -143,14 +145,17 @@ JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
   if constexpr (kMode == kAdd) pin(to);
   if constexpr (kLeftInRegisters) pin(left);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  JF_UNROLL for (int n = 0; n < ceil_div(kDepth, 16); ++n) {
-    const bool add = kMode == kAdd || n > 0;
+  constexpr int kSteps = ceil_div(kDepth, 16);
+  JF_UNROLL for (int i = 0; i < TermPair::count(Right::kTerms) * kSteps; ++i) {
+    const TermPair terms = TermPair::of(i / kSteps, Right::kTerms);
+    const int n = i % kSteps;
+    const bool add = kMode == kAdd || i > 0;
     if constexpr (kLeftInRegisters) {
-      Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.x + 4 * n, right.descriptor(n),
-                                                     add);
+      Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.term(terms.left) + 4 * n,
+                                                     right.descriptor(n, terms.right), add);
     } else {
-      Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(to.x, left.descriptor(n),
-                                                                        right.descriptor(n), add);
+      Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(
+          to.x, left.descriptor(n, terms.left), right.descriptor(n, terms.right), add);
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

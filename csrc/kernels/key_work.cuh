@@ -1,0 +1,68 @@
+// A work item of the kernels that keep a tile of keys while queries go by: those of all the heads
+// that share the keys, or of one part of them.
+#pragma once
+
+#include "backward_scratch.cuh"
+#include "schedule.cuh"
+#include "score.cuh"
+#include "tile_table.cuh"
+
+namespace jaxflash {
+
+template <class Config>
+struct KeyWork {
+  using KeySlots = Slots<kKeys, Config::kTileKv>;
+  static constexpr int kTileQ = Config::kTileQ;
+
+  ExampleValues example;
+  int batch, kv_head, part, first_head, key_tile;
+  int first_query_slot;
+  TileWalk<Config::kHasPattern> query_tiles;
+
+  template <class Params>
+  static JF_INLINE WorkOrder order(const Params& params, u32 resident_blocks) {
+    const Problem& problem = params.problem;
+    return {u32(problem.batch * problem.kv_heads * params.group_splits), KeySlots{problem}.count(),
+            resident_blocks, u32(params.section)};
+  }
+
+  // Returns false for an unused slot.
+  template <class Params>
+  JF_INLINE bool describe(const Params& params, WorkItem item) {
+    const Problem& problem = params.problem;
+    const u32 parts = problem.kv_heads * params.group_splits, part_heads = problem.heads / parts;
+    const KeySlots slots = {problem};
+    batch = item.head / parts;
+    part = item.head % parts;
+    kv_head = u32(part) / params.group_splits;
+    first_head = part * part_heads;
+    const SlotOwner owner = slots.owner(batch, item.rank);
+    if (!slots.is_used(owner)) return false;
+    key_tile = owner.tile;
+    example.load(problem, owner.example);
+    first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(batch, owner.example);
+    const Span keys = {first_key(), first_key() + Config::kTileKv};
+    query_tiles.start(example.sequence.band.queries_for(keys).tiles(kTileQ), params.by_keys,
+                      owner.example, first_head, part_heads, item.rank);
+    return true;
+  }
+
+  JF_INLINE int first_key() const { return key_tile * Config::kTileKv; }
+
+  // Rows that the sequence does not own have an infinite offset, so they need no mask.
+  JF_INLINE Span queries(int tile) const {
+    return {tile * kTileQ, lesser((tile + 1) * kTileQ, example.sequence.query_rows)};
+  }
+
+  JF_INLINE u32 scratch_index(const Problem& problem, int head, int tile) const {
+    return QueryTileScratch<Config>::index_of(problem, batch, head, first_query_slot + tile);
+  }
+
+  JF_INLINE auto rows(const Tensor& gradient) const {
+    return gradient.rows<typename Config::KeyGradient>(
+        batch, Config::kKeepsPartsApart ? part : kv_head, example.sequence.key_start,
+        example.sequence.key_rows);
+  }
+};
+
+}  // namespace jaxflash

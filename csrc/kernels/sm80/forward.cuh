@@ -1,0 +1,55 @@
+// Portable forward pass: out = softmax(q k^T) v, for one tile of queries.
+//
+// A launch writes Config::kValueChannels of the output's channels, as many as the registers hold.
+#pragma once
+
+#include "sm80/query_stream.cuh"
+
+namespace jaxflash::sm80 {
+
+template <class Config>
+JF_INLINE void forward(const ForwardParams& params) {
+  using Element = typename Config::Element;
+  using Queries = GlobalOperand<Element, Config::kHeadDim>;
+  constexpr int kTileKv = Config::kTileKv;
+  constexpr int kFirst = Config::kFirstValueChannel, kChannels = Config::kValueChannels;
+  using Stream = QueryStream<Config, GlobalOperand<Element, Config::kValueDim, kFirst, kChannels>>;
+  constexpr int kBands = Stream::kBands;
+  struct Shared {
+    Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
+    Stream keys;
+  };
+  Shared& shared = shared_storage<Config, Shared>();
+  if (!describe(shared.keys, params)) return;
+  const QueryWork<Config>& work = shared.keys.work;
+  const auto q = keep(shared.q, shared.keys.template queries<Queries>(params.q));
+
+  OnlineSoftmax softmax[kBands];
+  Fragment<kChannels> out[kBands] = {};
+  shared.keys.for_each([&](TileNote note, const auto& k, const auto& v) {
+    Fragment<kTileKv> scores[kBands];
+    PackedFragment<Element, kTileKv> probs[kBands];
+    multiply<Element, Config::kHeadDim>(scores, q, k);
+    JF_UNROLL for (int band = 0; band < kBands; ++band) {
+      const BandScorer<Config, false, kTileKv> scorer(
+          params.problem, work.example, work.head, note,
+          {shared.keys.first_query(band), note.tile() * kTileKv}, scores[band]);
+      softmax[band].template update<Element>(scores[band], scorer.factor());
+      scorer.drop(scores[band]);
+      probs[band].pack(scores[band]);
+      if (softmax[band].shrinks()) out[band].scale_rows(softmax[band].shrink);
+    }
+    add_weighted<Element, 0>(out, probs, v);
+  });
+
+  const auto rows = work.template rows<typename Element::Stored>(params.out).from_channel(kFirst);
+  JF_UNROLL for (int band = 0; band < kBands; ++band) {
+    float normalisers[2];
+    work.finish(params.problem, softmax[band], params.stats, shared.keys.first_query(band),
+                normalisers);
+    out[band].scale_rows(normalisers);
+    store_tokens(out[band], rows, shared.keys.first_query(band));
+  }
+}
+
+}  // namespace jaxflash::sm80

@@ -1,0 +1,67 @@
+// Portable dq, for one tile of queries:
+//
+//   probs = exp(q k^T - lse)      d_scores = probs * (d_out v^T - delta)      dq += d_scores k
+//
+// A launch writes Config::kKeyChannels of its channels, as many as the registers hold.
+#pragma once
+
+#include "backward_scratch.cuh"
+#include "sm80/query_stream.cuh"
+
+namespace jaxflash::sm80 {
+
+template <class Config>
+JF_INLINE void query_gradient(const QueryGradientParams& params) {
+  using Element = typename Config::Element;
+  using Queries = GlobalOperand<Element, Config::kHeadDim>;
+  using Values = GlobalOperand<Element, Config::kValueDim>;
+  using Stream = QueryStream<Config, Values>;
+  constexpr int kTileKv = Config::kTileKv, kBands = Stream::kBands;
+  constexpr int kFirst = Config::kFirstKeyChannel;
+  struct Shared {
+    Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
+    Stages<Config, Values, Config::kTileQ, 1, Config::kKeptHome> d_out;
+    Stream keys;
+  };
+  Shared& shared = shared_storage<Config, Shared>();
+  if (!describe(shared.keys, params)) return;
+  const QueryWork<Config>& work = shared.keys.work;
+  const auto q = keep(shared.q, shared.keys.template queries<Queries>(params.q));
+  const auto d_out = keep(shared.d_out, shared.keys.template queries<Values>(params.d_out));
+  const auto scratch = [&](int band) {
+    return WarpScratch<Config>(params.scratch, params.problem, work.batch, work.example,
+                               work.head.head, shared.keys.first_query(band));
+  };
+
+  TermsOfRows terms[kBands];
+  JF_UNROLL for (int band = 0; band < kBands; ++band)
+    terms[band] = scratch(band).terms();
+  Fragment<Config::kKeyChannels> dq[kBands] = {};
+  float d_slope[kBands] = {};
+  shared.keys.for_each([&](TileNote note, const auto& k, const auto& v) {
+    Fragment<kTileKv> scores[kBands], d_scores[kBands];
+    PackedFragment<Element, kTileKv> packed[kBands];
+    multiply<Element, Config::kHeadDim>(scores, q, k);
+    multiply<Element, Config::kValueDim>(d_scores, d_out, v);
+    JF_UNROLL for (int band = 0; band < kBands; ++band) {
+      const BandScorer<Config, false, kTileKv> scorer(
+          params.problem, work.example, work.head, note,
+          {shared.keys.first_query(band), note.tile() * kTileKv}, scores[band]);
+      to_probabilities(scores[band], scorer.factor(), terms[band]);
+      scorer.to_score_gradients(d_scores[band], scores[band], terms[band]);
+      if constexpr (Config::kFindsSlopes) d_slope[band] += scorer.slope_gradient(d_scores[band]);
+      scorer.to_product_gradients(d_scores[band]);
+      packed[band].pack(d_scores[band]);
+    }
+    add_weighted<Element, kFirst>(dq, packed, k);
+  });
+
+  const auto rows = work.template rows<typename Config::QueryGradient>(params.dq);
+  JF_UNROLL for (int band = 0; band < kBands; ++band) {
+    if (Config::kFindsSlopes) scratch(band).write_slope_sum(d_slope[band]);
+    if (Config::kAppliesScale) dq[band].scale(work.example.scale);
+    store_tokens(dq[band], rows.from_channel(kFirst), shared.keys.first_query(band));
+  }
+}
+
+}  // namespace jaxflash::sm80

@@ -1,0 +1,1 @@
+"""Tiles, stages and splits for the GPU kernels. Pure arithmetic on sizes."""

@@ -1,0 +1,91 @@
+"""What a plan is made from: the call, and the card that runs it."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxflash._operands import Sides
+from jaxflash._values import ceil_div
+from jaxflash._variant import Partition, Sizes, Variant
+
+
+class Card(NamedTuple):
+    architecture: str  # as NVRTC names it
+    shared_limit: int  # bytes for one block
+    multiprocessors: int  # of the largest such card; a hint only
+    runs_hopper_kernels: bool = False
+
+
+class Bias(enum.Enum):
+    """What a bias varies with. The values name the kinds in bias.h."""
+
+    NONE = "NoBias"
+    KEYS = "KeyBias"
+    QUERIES = "QueryBias"
+    MATRIX = "MatrixBias"
+
+
+def _needs_exact_tanh(variant: Variant, terms: int) -> bool:
+    """The hardware's is off by up to 1e-5, times the cap: too much for a float32 result."""
+    cap = variant.soft_cap
+    return cap is not None and (variant.returns_residual or terms > 1 or cap > 64)
+
+
+@dataclass(frozen=True)
+class Features:
+    """The options that are compiled into a kernel."""
+
+    terms: int = 1  # 16-bit numbers that stand for one element; see Float32Terms in ptx.cuh
+    bias: Bias = Bias.NONE
+    bias_bytes: int = 0  # for each score, in shared memory
+    has_pattern: bool = False
+    has_cap: bool = False
+    has_exact_cap: bool = False
+    has_slopes: bool = False
+    has_dropout: bool = False
+
+    @classmethod
+    def of(cls, variant: Variant, sides: Sides, terms: int) -> "Features":
+        if sides.bias is None:
+            bias = Bias.NONE
+        else:
+            rows, cols = sides.bias.shape[-2:]
+            bias = Bias.KEYS if rows == 1 else Bias.QUERIES if cols == 1 else Bias.MATRIX
+        return cls(
+            terms=terms,
+            bias=bias,
+            bias_bytes=sides.bias.dtype.itemsize if bias is Bias.MATRIX else 0,
+            has_pattern=bool(variant.pattern),
+            has_cap=variant.soft_cap is not None,
+            has_exact_cap=_needs_exact_tanh(variant, terms),
+            has_slopes=sides.slopes is not None,
+            has_dropout=sides.seeds is not None,
+        )
+
+    @property
+    def count(self) -> int:
+        """Each one takes registers."""
+        flags = self.has_pattern, self.has_cap, self.has_slopes, self.has_dropout
+        return sum(flags) + (self.bias is not Bias.NONE)
+
+    @property
+    def needs_round_tiles(self) -> bool:
+        """Tiles of 64 or 128 line up with a mask's blocks and words, and with a bias's panels."""
+        return self.has_pattern or self.bias is Bias.MATRIX
+
+
+@dataclass(frozen=True)
+class Request:
+    sizes: Sizes
+    variant: Variant
+    features: Features
+    partition: Partition
+    card: Card
+
+    @property
+    def widest(self) -> int:
+        return max(self.sizes.head_dim, self.sizes.value_dim)
+
+    def row_bytes(self, *channels: int) -> int:
+        """Of these operands in shared memory, where each term is padded to panels of 64."""
+        return sum(128 * self.features.terms * ceil_div(count, 64) for count in channels)
