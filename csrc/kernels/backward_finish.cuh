@@ -12,14 +12,10 @@ JF_INLINE void backward_finish(const FinishParams& params) {
   const BlockSlot<Config> place(problem);
   if (!place.is_used()) return;
   const int first_channel = threadIdx.x / 32 * 16;
-  const float4* const sums = place.in(params.scratch, problem).sums(first_channel);
 
   Fragment<Config::kSlotRows> dq = {};
   if (!place.is_padding(problem)) {
-    JF_UNROLL for (int i = 0; i < dq.kSize; i += 4) {
-      const float4 four = __ldg(sums + 8 * i + lane_index());
-      dq[i] = four.x, dq[i + 1] = four.y, dq[i + 2] = four.z, dq[i + 3] = four.w;
-    }
+    dq = place.in(params.scratch, problem).read(first_channel);
     if (Config::kAppliesScale) dq.scale(problem.scale.scalar<float>(place.owner.example, 0));
   }
   const auto rows = place.template rows<typename Config::QueryGradient>(params.dq);

@@ -63,7 +63,7 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   const float delta = is_padding ? 0.f : row_dot<Config>(params, place, query) - d_lse;
 
   if (Config::kSumsDq && !is_padding) {
-    float4* const sums = scratch.sums();
+    float4* const sums = reinterpret_cast<float4*>(scratch.sums());
     for (int i = threadIdx.x; i < scratch.kSumFloats / 4; i += Config::kThreads) sums[i] = {};
     if (threadIdx.x == 0) *scratch.turn() = 0;
   }

@@ -33,6 +33,7 @@ class Scratch:
             kSumFloats=rows * 16 * ceil_div(sizes.head_dim, 16),
             kSlopeSums=8,
             kSumsDq=plan.sums_dq,
+            kAddsVectors=call.request.card.adds_vectors,
         )
 
         def per_slot(words: int | str, is_needed: bool) -> Buffer | None:

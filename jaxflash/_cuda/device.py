@@ -25,12 +25,14 @@ _UNLISTED = _CARDS[86]  # no card since the oldest has less shared memory
 def card() -> Card:
     capability = _setting("JAXFLASH_ARCH") or _capability_of_device()
     forced = _setting("JAXFLASH_PORTABLE")
-    kibibytes, multiprocessors = _CARDS.get(capability, _UNLISTED)
-    if forced:
-        kibibytes = min(kibibytes, _CARDS.get(forced, _UNLISTED)[0])
-    architecture = f"sm_{capability}{'a' if capability == _HOPPER else ''}"
-    runs_hopper_kernels = capability == _HOPPER and not forced
-    return Card(architecture, 1024 * kibibytes, multiprocessors, runs_hopper_kernels)
+    both = capability, forced or capability
+    return Card(
+        architecture=f"sm_{capability}{'a' if capability == _HOPPER else ''}",
+        shared_limit=1024 * min(_CARDS.get(x, _UNLISTED)[0] for x in both),
+        multiprocessors=_CARDS.get(capability, _UNLISTED)[1],
+        adds_vectors=min(both) >= _HOPPER,
+        runs_hopper_kernels=capability == _HOPPER and not forced,
+    )
 
 
 def _setting(name: str) -> int | None:

@@ -10,7 +10,8 @@ from jaxflash._plan.plans import BackwardPlan, ForwardPlan, Tiling
 from jaxflash._plan.request import Request
 from jaxflash._values import ceil_div
 
-_SPARE_BYTES = 1024  # for the work item; the driver reserves as much again for each block
+_SPARE_BYTES = 768  # for the work item, and for alignment
+_RESERVED_BYTES = 1024  # by the driver, for each block
 _TILE_REGISTERS = 200  # of 255; the rest hold addresses and blocks of operands
 
 
@@ -43,7 +44,8 @@ class _Load(NamedTuple):
     streamed: tuple[int, ...]  # and of those that go by
     sums: int  # channels that it accumulates
     scores: int  # tiles of scores that it needs at once
-    row_terms: bool = False  # whether those go by too
+    keeps_keys: bool = False  # then the queries' row terms go by too
+    finds_dq: bool = False  # through an exchange of d_scores
 
 
 class _Shape(NamedTuple):
@@ -61,7 +63,8 @@ class _Shape(NamedTuple):
 def _shared_bytes(request: Request, load: _Load, shape: _Shape) -> int:
     kept = request.row_bytes(*load.kept) * (shape.kept_home is Home.SHARED)
     streamed = request.row_bytes(*load.streamed) * (shape.streamed_home is Home.SHARED)
-    return shape.kept * kept + 2 * shape.streamed * (streamed + 12 * load.row_terms) + _SPARE_BYTES
+    streamed += 12 * load.keeps_keys + 2 * request.features.terms * shape.kept * load.finds_dq
+    return shape.kept * kept + 2 * shape.streamed * streamed + _SPARE_BYTES
 
 
 def _registers(request: Request, load: _Load, shape: _Shape) -> int:
@@ -78,7 +81,7 @@ def _shapes(request: Request, load: _Load) -> Iterator[_Shape]:
     """From the fastest down. The last needs no shared memory."""
     for bands, streamed in (2, 64), (2, 32), (1, 64), (1, 32), (1, 16):
         small = _Shape(bands, 4, streamed)
-        if 2 * _shared_bytes(request, load, small) + _SPARE_BYTES <= request.card.shared_limit:
+        if 2 * _shared_bytes(request, load, small) + _RESERVED_BYTES <= request.card.shared_limit:
             yield small  # two blocks overlap better than one of twice the size
         yield _Shape(bands, 8, streamed)
     for streamed in 32, 16:
@@ -99,17 +102,15 @@ def _choose(request: Request, load: _Load) -> _Shape:
     return next(fitting, last)
 
 
-def _tiling(
-    request: Request, load: _Load, shape: _Shape, *, keeps_keys: bool = False, **channels: int
-) -> Tiling:
-    tiles = (shape.streamed, shape.kept) if keeps_keys else (shape.kept, shape.streamed)
+def _tiling(request: Request, load: _Load, shape: _Shape, **channels: int) -> Tiling:
+    tiles = (shape.streamed, shape.kept) if load.keeps_keys else (shape.kept, shape.streamed)
     homes = int(shape.kept_home), int(shape.streamed_home)
     room = _shared_bytes(request, load, shape)
     return _PortableTiling(*tiles, 32 * shape.warps, room, *homes, **channels)
 
 
 def _most_sums(request: Request) -> int:
-    return 256 if request.features.terms == 1 else 192
+    return 256 if request.features.terms <= 2 else 192
 
 
 def _runs(request: Request, channels: int) -> list[tuple[int, int]]:
@@ -143,7 +144,7 @@ def _query_launches(request: Request) -> tuple[Tiling, ...]:
     )
 
 
-def _key_launches(request: Request) -> tuple[Tiling, ...]:
+def _key_launches(request: Request, finds_dq: bool) -> tuple[Tiling, ...]:
     head_dim, value_dim = dims = request.sizes.head_dim, request.sizes.value_dim
     if head_dim + value_dim <= _most_sums(request):
         runs = [dict(key_channels=head_dim, value_channels=value_dim)]
@@ -153,16 +154,32 @@ def _key_launches(request: Request) -> tuple[Tiling, ...]:
             dict(first_value_channel=x, value_channels=n) for x, n in _runs(request, value_dim)
         ]
     sums = max(run.get("key_channels", 0) + run.get("value_channels", 0) for run in runs)
-    load = _Load(dims, dims, sums, scores=2, row_terms=True)
+    load = _Load(dims, dims, sums, scores=2, keeps_keys=True, finds_dq=finds_dq)
     shape = _choose(request, load)
-    return tuple(_tiling(request, load, shape, keeps_keys=True, **run) for run in runs)
+    return tuple(_tiling(request, load, shape, **run) for run in runs)
+
+
+def _keys_can_find_dq(request: Request) -> bool:
+    """That saves two of seven products, but adds in no fixed order."""
+    dims = request.sizes.head_dim, request.sizes.value_dim
+    if request.variant.reproducible or sum(dims) > _most_sums(request) or request.widest > 128:
+        return False
+    load = _Load(dims, dims, sum(dims), scores=2, keeps_keys=True, finds_dq=True)
+    return _choose(request, load).kept_home is Home.SHARED
 
 
 def backward(request: Request) -> BackwardPlan:
-    key_launches = _key_launches(request)
+    finds_dq = _keys_can_find_dq(request)
+    key_launches = _key_launches(request, finds_dq)
     parts = splits.group_splits(request, key_launches[0])
-    section = splits.section(request, key_launches[0], parts)
-    return BackwardPlan(key_launches, _query_launches(request), parts, parts > 1, section)
+    return BackwardPlan(
+        key_launches=key_launches,
+        query_launches=() if finds_dq else _query_launches(request),
+        group_splits=parts,
+        keeps_parts_apart=parts > 1,
+        section=splits.section(request, key_launches[0], parts),
+        sums_dq=finds_dq,
+    )
 
 
 def bias_gradient(request: Request) -> Tiling:

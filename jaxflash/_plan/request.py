@@ -13,7 +13,8 @@ class Card(NamedTuple):
     architecture: str  # as NVRTC names it
     shared_limit: int  # bytes for one block
     multiprocessors: int  # of the largest such card; a hint only
-    runs_hopper_kernels: bool = False
+    adds_vectors: bool  # four floats at once, atomically
+    runs_hopper_kernels: bool
 
 
 class Bias(enum.Enum):

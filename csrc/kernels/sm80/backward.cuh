@@ -4,10 +4,12 @@
 //   probs^T = exp(k q^T - lse)      d_scores^T = probs^T * (v d_out^T - delta)
 //   dv += probs^T d_out             dk += d_scores^T q
 //
-// A launch writes as many channels of each as the registers hold, which may be none of one.
+// A launch writes as many channels of each as the registers hold, which may be none of one. With
+// Config::kFindsDq it finds dq too; see dq_exchange.cuh.
 #pragma once
 
 #include "key_work.cuh"
+#include "sm80/dq_exchange.cuh"
 #include "sm80/stream.cuh"
 
 namespace jaxflash::sm80 {
@@ -25,6 +27,7 @@ struct KeyBlock {
     Stages<Config, Values, Config::kTileKv, 1, kFindsDk ? Config::kKeptHome : kInGlobal> v;
     Stages<Config, Keys, kTileQ, kStages, Config::kStreamedHome> q;
     Stages<Config, Values, kTileQ, kStages, Config::kStreamedHome> d_out;
+    DqExchange<Config> exchange;
     RowTerms<kTileQ> terms[kStages];
     KeyWork<Config> work;
     WarpTiles tiles[Config::kThreads / 32];
@@ -40,8 +43,12 @@ struct KeyBlock {
   Fragment<greater(Config::kKeyChannels, 8)> dk[kBands] = {};
   Fragment<greater(Config::kValueChannels, 8)> dv[kBands] = {};
 
-  JF_INLINE int first_key(int band) const {
-    return work.first_key() + 16 * (warp_index() * kBands + band);
+  static JF_INLINE int warp_row(int band) { return 16 * (warp_index() * kBands + band); }
+  JF_INLINE int first_key(int band) const { return work.first_key() + warp_row(band); }
+
+  JF_INLINE QueryTileScratch<Config> scratch(TileVisit visit) const {
+    return {params.scratch,
+            work.scratch_index(params.problem, work.first_head + visit.head, visit.tile)};
   }
 
   template <class Source>
@@ -62,10 +69,8 @@ struct KeyBlock {
     constexpr int kCopies = sizeof shared.terms[0] / sizeof(uint4);
     static_assert(kCopies <= Config::kThreads);
     if (threadIdx.x >= kCopies) return;
-    const u32 index = work.scratch_index(params.problem, work.first_head + visit.head, visit.tile);
-    const auto* terms = QueryTileScratch<Config>{params.scratch, index}.terms();
     start_copy(shared_address(shared.terms + stage) + threadIdx.x * sizeof(uint4),
-               reinterpret_cast<const uint4*>(terms) + threadIdx.x);
+               reinterpret_cast<const uint4*>(scratch(visit).terms()) + threadIdx.x);
   }
 
   template <class K, class V>
@@ -87,9 +92,13 @@ struct KeyBlock {
       to_probabilities(scores[band], scorer.factor(), terms);
       if constexpr (kFindsDk) {
         scorer.to_score_gradients(d_scores[band], scores[band], terms);
+        if constexpr (Config::kFindsSlopes)
+          scratch(visit).add_slope_sum(scorer.slope_gradient(d_scores[band]), warp_index());
         scorer.to_product_gradients(d_scores[band]);
         packed_d_scores[band].pack(d_scores[band]);
       }
+      if constexpr (Config::kFindsDq)
+        shared.exchange.store(stage, packed_d_scores[band], warp_row(band));
       scorer.drop(scores[band]);
       probs[band].pack(scores[band]);
     }
@@ -113,10 +122,20 @@ struct KeyBlock {
     if (lane_index() == 0) {
       own = WarpTiles::of(work.example.sequence.band.transposed(),
                           {first_key(0), first_key(kBands)}, kTileQ);
+      if (Config::kFindsDq) own.seen = work.query_tiles.tiles;  // dq reads every warp's d_scores
     }
     stream(
         work.query_tiles, own, [&](TileVisit visit, u32 stage) { load(visit, stage); },
-        [&](TileVisit visit, TileNote note, u32 stage) { add_queries(k, v, visit, note, stage); });
+        [&](TileVisit visit, TileNote note, u32 stage) {
+          if constexpr (Config::kFindsDq) {
+            if (threadIdx.x == 0) shared.exchange.scratch_indices[stage] = scratch(visit).index;
+          }
+          add_queries(k, v, visit, note, stage);
+        },
+        [&](u32 stage) {
+          if constexpr (Config::kFindsDq)
+            shared.exchange.add_dq(stage, shared.k.operand(0, {}), params.scratch);
+        });
     if (kFindsDk) write(dk, params.dk, Config::kFirstKeyChannel, work.example.scale);
     if (kFindsDv) write(dv, params.dv, Config::kFirstValueChannel, problem.dropout_gain);
   }

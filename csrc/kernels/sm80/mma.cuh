@@ -51,6 +51,19 @@ JF_INLINE void add_block(Fragment<kCols>& to, int first, const Block<Element>& l
   }
 }
 
+// Adds the 16 elements of each sum that start at `depth`. Right's part starts at `first`.
+template <Use kUse, class Element, int kCols, int kBands, class Right>
+JF_INLINE void add_step(Fragment<kCols> (&to)[kBands], const Block<Element> (&left)[kBands],
+                        const Right& right, int depth, int first = 0) {
+  JF_UNROLL for (int col = 0; col < kCols; col += 16) {
+    const auto block = is_along_rows(kUse)
+                           ? Block<Element>::template of<kUse>(right, depth, first + col)
+                           : Block<Element>::template of<kUse>(right, first + col, depth);
+    JF_UNROLL for (int band = 0; band < kBands; ++band)
+      add_block(to[band], col, left[band], block);
+  }
+}
+
 // to = left * right^T, over kDepth channels.
 template <class Element, int kDepth, int kCols, int kBands, class Left, class Right>
 JF_INLINE void multiply(Fragment<kCols> (&to)[kBands], const Left& left, const Right& right) {
@@ -63,12 +76,8 @@ JF_INLINE void multiply(Fragment<kCols> (&to)[kBands], const Left& left, const R
   for (int step = 0; step < kSteps; ++step) {
     Block<Element> own[kBands];
     JF_UNROLL for (int band = 0; band < kBands; ++band)
-      own[band] = Block<Element>::template of<kLeft>(left, 16 * band, 16 * step);
-    JF_UNROLL for (int col = 0; col < kCols; col += 16) {
-      const auto other = Block<Element>::template of<kRightAlongColumns>(right, col, 16 * step);
-      JF_UNROLL for (int band = 0; band < kBands; ++band)
-        add_block(to[band], col, own[band], other);
-    }
+      own[band] = Block<Element>::template of<kLeftAlongColumns>(left, 16 * band, 16 * step);
+    add_step<kRightAlongColumns>(to, own, right, 16 * step);
   }
 }
 
@@ -83,12 +92,7 @@ JF_INLINE void add_weighted(Fragment<kCols> (&to)[kBands],
       const int term = i / 4 % Element::kTerms, band = i / 4 / Element::kTerms;
       own[band].terms[term][i % 4] = weights[band].term(term)[4 * step + i % 4];
     }
-    JF_UNROLL for (int col = 0; col < kCols; col += 16) {
-      const auto other =
-          Block<Element>::template of<kRightAlongRows>(right, 16 * step, kFirst + col);
-      JF_UNROLL for (int band = 0; band < kBands; ++band)
-        add_block(to[band], col, own[band], other);
-    }
+    add_step<kRightAlongRows>(to, own, right, 16 * step, kFirst);
   }
 }
 

@@ -11,16 +11,21 @@ namespace jaxflash::sm80 {
 // In the order of _plan/portable.py's Home.
 enum Home { kInRegisters, kInShared, kInGlobal };
 
-enum Use { kLeft, kRightAlongColumns, kRightAlongRows };
+// Which side of a product an operand is on, and along which of its axes the product sums.
+enum Use { kLeftAlongColumns, kLeftAlongRows, kRightAlongColumns, kRightAlongRows };
+
+JF_INLINE constexpr bool is_along_rows(Use use) {
+  return use == kLeftAlongRows || use == kRightAlongRows;
+}
 
 // Where the tensor cores want matrix m of a block to come from.
 template <Use kUse>
 JF_INLINE constexpr int rows_down(int m) {
-  return 8 * (kUse == kRightAlongColumns ? m / 2 : m % 2);
+  return 8 * (kUse == kLeftAlongRows || kUse == kRightAlongColumns ? m / 2 : m % 2);
 }
 template <Use kUse>
 JF_INLINE constexpr int cols_across(int m) {
-  return 8 * (kUse == kRightAlongColumns ? m % 2 : m / 2);
+  return 8 * (kUse == kLeftAlongRows || kUse == kRightAlongColumns ? m % 2 : m / 2);
 }
 
 // Channels [kFirst, kFirst + kCols) of tokens that have kChannels in each term.
@@ -55,7 +60,7 @@ struct GlobalOperand {
       const auto* pair = at(term, own_row, first_col + lane_index() % 4 * 2);
       const bool exists = rows.has(own_row) && (kCols % 16 == 0 || first_col < kCols);
       to[m] = exists ? __ldg(reinterpret_cast<const u32*>(pair)) : 0;
-      if (kUse == kRightAlongRows) to[m] = transpose_matrix(to[m]);
+      if (is_along_rows(kUse)) to[m] = transpose_matrix(to[m]);
     }
   }
 };
@@ -72,7 +77,7 @@ struct SharedOperand {
     const u32 own = address + rows_down<kUse>(m) * kPanelRowBytes +
                     Tile::swizzled(lane_index() % 8, 2 * cols_across<kUse>(m));
     const int panel = term * Tile::kTermPanels + col / kPanelCols;
-    load_matrices<kUse == kRightAlongRows>(
+    load_matrices<is_along_rows(kUse)>(
         to, (own ^ col % kPanelCols * 2) + panel * Tile::kPanelBytes + row * kPanelRowBytes);
   }
 };
@@ -86,13 +91,13 @@ struct RegisterOperand {
     JF_UNROLL for (int n = 0; n < Source::kTerms * kRows / 16 * kSteps; ++n) {
       const int step = n % kSteps, row = n / kSteps % (kRows / 16),
                 term = n / kSteps / (kRows / 16);
-      from.template load<kLeft>(blocks[term][row][step], term, 16 * row, 16 * step);
+      from.template load<kLeftAlongColumns>(blocks[term][row][step], term, 16 * row, 16 * step);
     }
   }
 
   template <Use kUse>
   JF_INLINE void load(u32* to, int term, int row, int col) const {
-    static_assert(kUse == kLeft);
+    static_assert(kUse == kLeftAlongColumns);
     JF_UNROLL for (int m = 0; m < 4; ++m)
       to[m] = blocks[term][row / 16][col / 16][m];
   }

@@ -66,7 +66,7 @@ struct BackwardStep {
 
   JF_INLINE void end_turn() const {
     static_assert(Config::kSlopeSums == kBackwardWarps);
-    if (Config::kFindsSlopes && lane_index() == 0) atomicAdd(scratch.slope_sums() + warp, d_slope);
+    if (Config::kFindsSlopes) scratch.add_slope_sum(d_slope, warp);
     if (Config::kOrdersDq) shared.turns.end(count);
   }
 };
