@@ -21,13 +21,14 @@ _ring flax equinox
 """.split()  # noqa: SIM905
 
 HEADERS = """
-portable.h band.h side.h pattern.h dropout.h params.h ptx.cuh tile.cuh softmax.cuh mask.cuh
-score.cuh slots.cuh tile_table.cuh schedule.cuh classify.cuh backward_scratch.cuh
-backward_prepare.cuh backward_finish.cuh sm90/pipeline.cuh sm90/wgmma.cuh sm90/load.cuh
-sm90/token_ring.cuh sm90/bias.cuh sm90/query_pipeline.cuh sm90/forward.cuh sm90/query_gradient.cuh
- sm90/sum_turns.cuh
-sm90/backward_pipeline.cuh sm90/backward_step.cuh sm90/backward_narrow.cuh sm90/backward_wide.cuh
-sm90/backward.cuh sm90/bias_gradient.cuh
+portable.h band.h side.h pattern.h dropout.h bias.h params.h ptx.cuh tile.cuh panels.cuh softmax.cuh
+mask.cuh score.cuh slots.cuh tile_table.cuh schedule.cuh classify.cuh backward_scratch.cuh
+backward_prepare.cuh backward_finish.cuh query_work.cuh key_work.cuh bias_work.cuh sm80/operand.cuh
+sm80/mma.cuh sm80/share.cuh sm80/bias.cuh sm80/stream.cuh sm80/query_stream.cuh sm80/forward.cuh
+sm80/query_gradient.cuh sm80/backward.cuh sm80/bias_gradient.cuh sm90/pipeline.cuh sm90/wgmma.cuh
+sm90/load.cuh sm90/token_ring.cuh sm90/bias.cuh sm90/query_pipeline.cuh sm90/forward.cuh
+sm90/query_gradient.cuh sm90/sum_turns.cuh sm90/backward_pipeline.cuh sm90/backward_step.cuh
+sm90/backward_narrow.cuh sm90/backward_wide.cuh sm90/backward.cuh sm90/bias_gradient.cuh
 """.split()  # noqa: SIM905
 
 

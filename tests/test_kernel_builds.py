@@ -1,7 +1,5 @@
 """Every kernel family compiles with both NVRTC versions, without spills or serialised products."""
 
-import dataclasses
-import functools
 import re
 
 import jax
@@ -10,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxflash
-from jaxflash import _plan, masks
+from jaxflash import masks
 from jaxflash._jit import build, nvrtc, source
+from jaxflash._plan import hopper
 
 BATCH, LENGTH, HEADS = 4, 3072, 16
 
@@ -50,6 +49,10 @@ OPTIONS = {
     "scale": dict(scale=shaped()),
     "grouped": dict(key_heads=1),
     "one_key_tile": dict(key_length=64),
+    "half": dict(dtype=jnp.float16),
+    "float32": dict(dtype=jnp.float32),
+    "highest": dict(dtype=jnp.float32, precision="highest"),
+    "plain": {},
 }
 
 # Each option alone where registers are scarcest, and the most that each size of tile must hold.
@@ -67,6 +70,28 @@ COMBINATIONS = [
         for dim in (64, 128, 192, 256)
     ),
 ]
+COMBINATIONS += [
+    *((dim, "float32") for dim in (64, 128)),
+    (64, "float32+float32_bias+cap+slopes+dropout+mixture"),
+    (128, "float32+bias+cap+slopes+dropout+segments+reproducible"),
+]
+
+PORTABLE_ARCHITECTURES = "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"
+EVERY_OPTION = "float32_bias+exact_cap+slopes+dropout+mixture+scale+grouped"
+
+# Each architecture takes its turn with these.
+PORTABLE_COMBINATIONS = [
+    *(((dim, dim), "reproducible+half") for dim in (64, 128, 256)),
+    *(((dim, dim), EVERY_OPTION) for dim in (64, 128, 256)),
+    *((dims, "plain") for dims in ((72, 72), (192, 128), (8, 256), (576, 512))),
+    ((64, 64), "bias+dropout"),
+    ((64, 64), "segments"),
+    ((128, 128), "key_bias+array"),
+    ((128, 128), "query_bias+cap"),
+    ((128, 128), "slopes"),
+    *(((dim, dim), name) for dim in (64, 128, 256) for name in ("float32", "highest")),
+    ((128, 128), f"highest+{EVERY_OPTION}"),
+]
 
 
 def complaints(log):
@@ -76,25 +101,32 @@ def complaints(log):
     return found + re.findall(r".*(?:Performance Loss|warning).*", log)
 
 
-@functools.cache
-def compile_once(compiler, text, dtype):
-    """Many options leave some of a step's kernels as they are."""
-    return compiler.compile(text, source.headers(dtype), build.flags("sm_90a"))
+_compiled = {}  # many options leave some of a step's kernels as they are
 
 
 @pytest.fixture
 def build_training_step(monkeypatch):
     """Returns the compiler's complaints by kernel."""
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
 
-    def run(cuda_version, dims, dtype=jnp.bfloat16, key_heads=HEADS, key_length=LENGTH, **options):
+    def run(architecture, cuda_version, dims, names):
+        options = {key: x for name in names.split("+") for key, x in OPTIONS[name].items()}
+        dtype, key_heads = options.pop("dtype", jnp.bfloat16), options.pop("key_heads", HEADS)
+        key_length = options.pop("key_length", LENGTH)
+        monkeypatch.setenv("JAXFLASH_ARCH", architecture)
         compiler = nvrtc.from_wheel(cuda_version)
         if compiler is None:
             pytest.skip(f"NVRTC {cuda_version} is not installed")
         found = {}
 
         def compile_and_note(kernel, offsets, architecture):
-            cubin, log = compile_once(compiler, source.entry_point(kernel, offsets), kernel.dtype)
+            text = source.entry_point(kernel, offsets)
+            key = compiler, architecture, text
+            if key not in _compiled:
+                _compiled[key] = compiler.compile(
+                    text, source.headers(kernel), build.flags(architecture)
+                )
+            cubin, log = _compiled[key]
             found.setdefault(kernel.name, []).extend(complaints(log))
             return cubin
 
@@ -109,7 +141,7 @@ def build_training_step(monkeypatch):
             return pull(out)
 
         jax.jit(step).trace(moving).lower(lowering_platforms=("cuda",))
-        assert {"jaxflash_sm90_forward", "jaxflash_sm90_backward"} <= found.keys()
+        assert {"forward", "backward"} <= {name.rpartition("_")[2] for name in found}
         return {name: problems for name, problems in found.items() if problems}
 
     return run
@@ -119,22 +151,31 @@ def build_training_step(monkeypatch):
 @pytest.mark.parametrize("dims", HEAD_SIZES, ids=str)
 def test_each_head_size(build_training_step, dims, cuda_version):
     is_half = HEAD_SIZES.index(dims) % 2 == cuda_version % 2
-    assert build_training_step(cuda_version, dims, jnp.float16 if is_half else jnp.bfloat16) == {}
+    assert build_training_step("sm_90", cuda_version, dims, "half" if is_half else "plain") == {}
 
 
 @pytest.mark.parametrize(("dim", "names"), COMBINATIONS)
 def test_options(build_training_step, dim, names):
-    options = {key: x for name in names.split("+") for key, x in OPTIONS[name].items()}
     cuda_version = 12 if COMBINATIONS.index((dim, names)) % 3 == 0 else 13
-    assert build_training_step(cuda_version, (dim, dim), **options) == {}
+    assert build_training_step("sm_90", cuda_version, (dim, dim), names) == {}
+
+
+@pytest.mark.parametrize("architecture", PORTABLE_ARCHITECTURES)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_each_portable_architecture(build_training_step, architecture, dim):
+    cuda_version = 12 if architecture == "sm_89" else 13
+    assert build_training_step(architecture, cuda_version, (dim, dim), "plain") == {}
+
+
+@pytest.mark.parametrize(("dims", "names"), PORTABLE_COMBINATIONS, ids=str)
+def test_portable_options(build_training_step, dims, names):
+    turn = PORTABLE_COMBINATIONS.index((dims, names))
+    architecture = PORTABLE_ARCHITECTURES[turn % len(PORTABLE_ARCHITECTURES)]
+    assert build_training_step(architecture, 12 if turn % 3 == 0 else 13, dims, names) == {}
 
 
 def test_a_tile_too_large_for_the_registers_is_caught(build_training_step, monkeypatch):
-    plan = _plan.plan_forward
-    oversized = dict(tile_q=192, tile_kv=128, query_stages=1)
-    monkeypatch.setattr(
-        _plan, "plan_forward", lambda *x: dataclasses.replace(plan(*x), **oversized)
-    )
-    problems = build_training_step(13, (128, 128))["jaxflash_sm90_forward"]
+    monkeypatch.setattr(hopper, "_forward_tiles", lambda request: (192, 128))
+    problems = build_training_step("sm_90", 13, (128, 128), "plain")["jaxflash_sm90_forward"]
     assert "spills" in problems
     assert any("serialized" in line for line in problems)

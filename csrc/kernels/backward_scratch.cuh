@@ -38,7 +38,6 @@ struct QueryTileScratch {
   // The fragment's rows are channels and its columns are queries.
   template <int kCols>
   JF_INLINE void add(const Fragment<kCols>& dq, int first_channel, int first_query) const {
-    if (Config::kHeadDim % 64 != 0 && first_channel >= Config::kHeadDim) return;
     float* const start = sums(first_channel, first_query);
     JF_UNROLL for (int i = 0; i < dq.kSize; i += Config::kAddsVectors ? 4 : 1) {
       if constexpr (Config::kAddsVectors) {

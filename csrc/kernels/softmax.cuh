@@ -109,11 +109,12 @@ struct TermsOfRows {
 template <int kQueries>
 struct TermsOfColumns {
   const RowTerms<kQueries>& terms;
+  int first = 0;
   bool has_large_scores = terms.has_large_scores;
 
-  JF_INLINE float offset(int i) const { return terms.offset[Fragment<kQueries>::col(i)]; }
-  JF_INLINE float delta(int i) const { return terms.delta[Fragment<kQueries>::col(i)]; }
-  JF_INLINE float max(int i) const { return terms.max[Fragment<kQueries>::col(i)]; }
+  JF_INLINE float offset(int i) const { return terms.offset[first + Fragment<8>::col(i)]; }
+  JF_INLINE float delta(int i) const { return terms.delta[first + Fragment<8>::col(i)]; }
+  JF_INLINE float max(int i) const { return terms.max[first + Fragment<8>::col(i)]; }
 };
 
 template <int kCols, class Terms>

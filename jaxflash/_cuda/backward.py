@@ -10,7 +10,7 @@ from jaxflash._cuda.params import Call, Config, grid
 from jaxflash._jit import source
 from jaxflash._jit.source import Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
-from jaxflash._plan.plans import BackwardPlan, Tiling
+from jaxflash._plan.plans import BackwardPlan
 from jaxflash._values import ceil_div
 
 
@@ -24,7 +24,7 @@ class Scratch:
 
     @classmethod
     def of(cls, call: Call, plan: BackwardPlan, wanted: Wanted) -> "Scratch":
-        sizes, rows = call.sizes, plan.key_launches[0].tile_q
+        sizes, rows = call.sizes, plan.key_launch.tile_q
         slots = call.slots(sizes.query_length, rows)
         config: Config = dict(
             **call.elements(),
@@ -68,8 +68,7 @@ def add_launches(
         slopes=scratch.buffers["slope_sums"],
     )
     _prepare(call, outcome, wanted, scratch)
-    for tiling in plan.key_launches:
-        _key_pass(call, d_out, plan, tiling, wanted, scratch, gradients)
+    _key_pass(call, d_out, plan, wanted, scratch, gradients)
     params: Params = dict(dq=call.tensor(gradients.query), scratch=scratch.params())
     config = scratch.config | _dq_config(gradients.query, wanted)
     for tiling in plan.query_launches:
@@ -118,12 +117,11 @@ def _key_pass(
     call: Call,
     d_out: Buffer,
     plan: BackwardPlan,
-    tiling: Tiling,
     wanted: Wanted,
     scratch: Scratch,
     gradients: Gradients,
 ) -> None:
-    finds_dq = not plan.query_launches
+    tiling, finds_dq = plan.key_launch, not plan.query_launches
     shares_sums = plan.group_splits > 1 and not plan.keeps_parts_apart
     config: Config = dict(
         **scratch.config,

@@ -139,7 +139,7 @@ def backward(request: Request) -> BackwardPlan:
     sums_dq = finds_dq and not is_final
     parts = splits.group_splits(request, tiling, splits.shared_query_bytes(request, sums_dq))
     return BackwardPlan(
-        key_launches=(tiling,),
+        key_launch=tiling,
         query_launches=() if finds_dq else (_query_gradient_tiling(request),),
         group_splits=parts,
         # Taking turns instead would chain the parts' epilogues, which end together.

@@ -25,8 +25,8 @@ class ForwardPlan:
 
 @dataclass(frozen=True)
 class BackwardPlan:
-    key_launches: tuple[Tiling, ...]  # all with the same tile of queries
-    query_launches: tuple[Tiling, ...]  # none if the former find dq too
+    key_launch: Tiling
+    query_launches: tuple[Tiling, ...]  # none if the former finds dq too
     group_splits: int  # parts into which the query heads of one key head are divided
     keeps_parts_apart: bool  # each part has its own dk and dv, rather than adding to shared ones
     section: int  # see schedule.cuh

@@ -1,7 +1,11 @@
-"""Plans for the kernels in csrc/kernels/sm80, fitted to a card's shared memory."""
+"""Plans for the kernels in csrc/kernels/sm80, fitted to a card's shared memory and registers.
+
+Each kernel has a list of shapes from the fastest down, and takes the first that fits. The last
+reads its operands from global memory, and always does.
+"""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,15 +16,15 @@ from jaxflash._values import ceil_div
 
 _SPARE_BYTES = 768  # for the work item, and for alignment
 _RESERVED_BYTES = 1024  # by the driver, for each block
-_TILE_REGISTERS = 200  # of 255; the rest hold addresses and blocks of operands
+# Of 255. The rest hold addresses and operands; tests/test_kernel_builds.py checks that they do.
+_TILE_REGISTERS = 192
 
 
 class Home(enum.IntEnum):
     """Where a product finds an operand; see operand.cuh."""
 
-    REGISTERS = 0
-    SHARED = 1
-    GLOBAL = 2
+    SHARED = 0
+    GLOBAL = 1
 
 
 @dataclass(frozen=True)
@@ -30,162 +34,155 @@ class _PortableTiling(Tiling):
 
     kept_home: int
     streamed_home: int
-    # Those of a gradient or of the output that this launch writes.
-    first_key_channel: int = 0
-    key_channels: int = 0
-    first_value_channel: int = 0
-    value_channels: int = 0
-
-
-class _Load(NamedTuple):
-    """What a kernel holds for each token."""
-
-    kept: tuple[int, ...]  # channels of the operands that stay
-    streamed: tuple[int, ...]  # and of those that go by
-    sums: int  # channels that it accumulates
-    scores: int  # tiles of scores that it needs at once
-    keeps_keys: bool = False  # then the queries' row terms go by too
-    finds_dq: bool = False  # through an exchange of d_scores
+    # Those of the output or of dq that this launch writes.
+    first_channel: int = 0
+    channels: int = 0
 
 
 class _Shape(NamedTuple):
-    bands: int  # of 16 kept tokens, for each warp
+    kept: int  # tokens that stay in a block
+    streamed: int  # tokens that go by in a step
     warps: int
-    streamed: int  # tokens in a step
     kept_home: Home = Home.SHARED
     streamed_home: Home = Home.SHARED
+    needs_company: bool = False  # is only fast where two blocks fit a multiprocessor
 
-    @property
-    def kept(self) -> int:
-        return 16 * self.bands * self.warps
+    def tile_bytes(self, kept_row: int, streamed_row: int) -> int:
+        kept = self.kept * kept_row * (self.kept_home is Home.SHARED)
+        streamed = 2 * self.streamed * streamed_row * (self.streamed_home is Home.SHARED)
+        return kept + streamed + _SPARE_BYTES
+
+    def tiling(self, room: int, *channels: int, keeps_keys: bool = False) -> Tiling:
+        tiles = (self.streamed, self.kept) if keeps_keys else (self.kept, self.streamed)
+        homes = int(self.kept_home), int(self.streamed_home)
+        return _PortableTiling(*tiles, 32 * self.warps, room, *homes, *channels)
 
 
-def _shared_bytes(request: Request, load: _Load, shape: _Shape) -> int:
-    kept = request.row_bytes(*load.kept) * (shape.kept_home is Home.SHARED)
-    streamed = request.row_bytes(*load.streamed) * (shape.streamed_home is Home.SHARED)
-    streamed += 12 * load.keeps_keys + 2 * request.features.terms * shape.kept * load.finds_dq
-    return shape.kept * kept + 2 * shape.streamed * streamed + _SPARE_BYTES
+def _first_that_fits(
+    request: Request,
+    shapes: Iterable[_Shape],
+    shared_bytes: Callable[[_Shape], int],
+    registers: Callable[[_Shape], float],
+) -> _Shape:
+    def fits(shape: _Shape) -> bool:
+        blocks = 2 if shape.needs_company else 1
+        used = blocks * shared_bytes(shape) + (blocks - 1) * _RESERVED_BYTES
+        terms, is_in_global = request.features.terms, shape.kept_home is Home.GLOBAL
+        operands = 20 * (terms - 1) + 8 * terms * is_in_global
+        return used <= request.card.shared_limit and registers(shape) + operands <= _TILE_REGISTERS
+
+    *others, last = shapes
+    return next(filter(fits, others), last)
 
 
-def _registers(request: Request, load: _Load, shape: _Shape) -> int:
-    """An estimate, which tests/test_kernel_builds.py holds against the compiler."""
+def _score_registers(request: Request, scores: float, bands: int, tiles: int) -> float:
+    """For a thread that has this many `scores`, in `tiles` arrays at once."""
     features = request.features
-    per_score = load.scores + 0.5 * (features.terms - 1) + 0.25 * features.count
-    kept = features.terms * sum(load.kept) // 4 * (shape.kept_home is Home.REGISTERS)
-    band = load.sums // 2 + shape.streamed // 2 * per_score + kept + 4 * features.count
-    in_global = 16 * (Home.GLOBAL in (shape.kept_home, shape.streamed_home))
-    return int(shape.bands * band + (12 + in_global) * features.terms - 12)
-
-
-def _shapes(request: Request, load: _Load) -> Iterator[_Shape]:
-    """From the fastest down. The last needs no shared memory."""
-    for bands, streamed in (2, 64), (2, 32), (1, 64), (1, 32), (1, 16):
-        small = _Shape(bands, 4, streamed)
-        if 2 * _shared_bytes(request, load, small) + _RESERVED_BYTES <= request.card.shared_limit:
-            yield small  # two blocks overlap better than one of twice the size
-        yield _Shape(bands, 8, streamed)
-    for streamed in 32, 16:
-        yield _Shape(1, 4, streamed)
-    for streamed in 32, 16:
-        yield _Shape(1, 8, streamed, Home.GLOBAL)
-    yield _Shape(1, 4, 16, Home.GLOBAL, Home.GLOBAL)
-
-
-def _choose(request: Request, load: _Load) -> _Shape:
-    *shapes, last = _shapes(request, load)
-    fitting = (
-        shape
-        for shape in shapes
-        if _shared_bytes(request, load, shape) <= request.card.shared_limit
-        and _registers(request, load, shape) <= _TILE_REGISTERS
+    return scores * (tiles + 0.5 * (features.terms - 1) + 0.3 * features.count) + (
+        4 * bands * features.count
     )
-    return next(fitting, last)
 
 
-def _tiling(request: Request, load: _Load, shape: _Shape, **channels: int) -> Tiling:
-    tiles = (shape.streamed, shape.kept) if load.keeps_keys else (shape.kept, shape.streamed)
-    homes = int(shape.kept_home), int(shape.streamed_home)
-    room = _shared_bytes(request, load, shape)
-    return _PortableTiling(*tiles, 32 * shape.warps, room, *homes, **channels)
+def _query_shapes(request: Request) -> Iterable[_Shape]:
+    # Two bands of queries halve a warp's loads. Several terms make them rare anyway.
+    for bands in (2, 1) if request.features.terms == 1 else (1,):
+        for keys in 128, 112, 96, 80, 64, 48, 32:
+            if keys & (keys - 1) == 0 or not request.features.has_pattern:
+                yield _Shape(64 * bands, keys, 4, needs_company=True)
+                yield _Shape(128 * bands, keys, 8)
+    yield from (_Shape(128, 16, 8), _Shape(64, 32, 4), _Shape(64, 16, 4))
+    yield from (_Shape(128, keys, 8, Home.GLOBAL) for keys in (32, 16))
+    yield _Shape(64, 16, 4, Home.GLOBAL, Home.GLOBAL)
 
 
-def _most_sums(request: Request) -> int:
-    return 256 if request.features.terms <= 2 else 192
+def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
+    """Each takes a run of the result's channels, which starts on a panel."""
+    head_dim, value_dim = request.sizes.head_dim, request.sizes.value_dim
+    channels = head_dim if is_backward else value_dim
+    launches = ceil_div(channels, 256 if request.features.terms == 1 else 128)
+    width = min(64 * ceil_div(channels, 64 * launches), channels)
+    streamed_row = request.row_bytes(head_dim, value_dim if is_backward else width)
+    kept_row = streamed_row if is_backward else request.row_bytes(head_dim)
 
+    def shared_bytes(shape: _Shape) -> int:
+        return shape.tile_bytes(kept_row, streamed_row)
 
-def _runs(request: Request, channels: int) -> list[tuple[int, int]]:
-    """The first channel and the count of each launch. Runs start on a panel."""
-    launches = ceil_div(channels, _most_sums(request))
-    width = 64 * ceil_div(channels, 64 * launches)
-    return [(first, min(width, channels - first)) for first in range(0, channels, width)]
+    def registers(shape: _Shape) -> float:
+        bands = shape.kept // (16 * shape.warps)
+        scores = _score_registers(request, bands * shape.streamed / 2, bands, 1 + is_backward)
+        return bands * (width / 2 + 4) + scores
+
+    shape = _first_that_fits(request, _query_shapes(request), shared_bytes, registers)
+    return tuple(
+        shape.tiling(shared_bytes(shape), first, min(width, channels - first))
+        for first in range(0, channels, width)
+    )
 
 
 def forward(request: Request) -> ForwardPlan:
-    head_dim, runs = request.sizes.head_dim, _runs(request, request.sizes.value_dim)
-    width = runs[0][1]
-    load = _Load((head_dim,), (head_dim, width), width, scores=1)
-    shape = _choose(request, load)
-    return ForwardPlan(
-        tuple(
-            _tiling(request, load, shape, first_value_channel=first, value_channels=count)
-            for first, count in runs
-        )
-    )
+    return ForwardPlan(_query_launches(request, is_backward=False))
 
 
-def _query_launches(request: Request) -> tuple[Tiling, ...]:
+def _key_shapes() -> Iterable[_Shape]:
+    yield _Shape(128, 128, 8)
+    yield _Shape(128, 32, 4, needs_company=True)
+    for keys, queries in (128, 64), (64, 64), (128, 32), (64, 32), (128, 16), (32, 64), (32, 32):
+        yield _Shape(keys, queries, 8)
+    yield from (_Shape(64, 16, 8), _Shape(32, 16, 8), _Shape(16, 16, 8))
+    for keys in 32, 16:
+        yield _Shape(keys, 32, 8, Home.GLOBAL)
+    yield _Shape(16, 32, 8, Home.GLOBAL, Home.GLOBAL)
+
+
+def _key_launch(request: Request) -> Tiling:
     dims = request.sizes.head_dim, request.sizes.value_dim
-    runs = _runs(request, dims[0])
-    load = _Load(dims, dims, runs[0][1], scores=2)
-    shape = _choose(request, load)
-    return tuple(
-        _tiling(request, load, shape, first_key_channel=first, key_channels=count)
-        for first, count in runs
-    )
+    row = request.row_bytes(*dims)
+
+    def shared_bytes(shape: _Shape) -> int:
+        exchange = 4 * request.features.terms * shape.kept * shape.streamed
+        return shape.tile_bytes(row, row) + exchange + 24 * shape.streamed
+
+    def registers(shape: _Shape) -> float:
+        def share(rows: int, cols: int) -> int:
+            return 8 * ceil_div(ceil_div(rows, 16) * ceil_div(cols, 16), shape.warps)
+
+        scores = _score_registers(request, share(shape.kept, shape.streamed), 1, 2)
+        dq = share(dims[0], shape.streamed) * _keys_find_dq(request, shape.kept)
+        return sum(share(shape.kept, dim) for dim in dims) + max(scores, dq)
+
+    shape = _first_that_fits(request, _key_shapes(), shared_bytes, registers)
+    return shape.tiling(shared_bytes(shape), keeps_keys=True)
 
 
-def _key_launches(request: Request, finds_dq: bool) -> tuple[Tiling, ...]:
-    head_dim, value_dim = dims = request.sizes.head_dim, request.sizes.value_dim
-    if head_dim + value_dim <= _most_sums(request):
-        runs = [dict(key_channels=head_dim, value_channels=value_dim)]
-    else:
-        runs = [dict(first_key_channel=x, key_channels=n) for x, n in _runs(request, head_dim)]
-        runs += [
-            dict(first_value_channel=x, value_channels=n) for x, n in _runs(request, value_dim)
-        ]
-    sums = max(run.get("key_channels", 0) + run.get("value_channels", 0) for run in runs)
-    load = _Load(dims, dims, sums, scores=2, keeps_keys=True, finds_dq=finds_dq)
-    shape = _choose(request, load)
-    return tuple(_tiling(request, load, shape, **run) for run in runs)
-
-
-def _keys_can_find_dq(request: Request) -> bool:
-    """That saves two of seven products, but adds in no fixed order."""
-    dims = request.sizes.head_dim, request.sizes.value_dim
-    if request.variant.reproducible or sum(dims) > _most_sums(request) or request.widest > 128:
-        return False
-    load = _Load(dims, dims, sum(dims), scores=2, keeps_keys=True, finds_dq=True)
-    return _choose(request, load).kept_home is Home.SHARED
+def _keys_find_dq(request: Request, keys: int) -> bool:
+    """That saves two of seven products. But it adds in no fixed order, and with few keys, often."""
+    return keys >= 64 and not request.variant.reproducible
 
 
 def backward(request: Request) -> BackwardPlan:
-    finds_dq = _keys_can_find_dq(request)
-    key_launches = _key_launches(request, finds_dq)
-    parts = splits.group_splits(request, key_launches[0])
+    tiling = _key_launch(request)
+    finds_dq, parts = _keys_find_dq(request, tiling.tile_kv), splits.group_splits(request, tiling)
     return BackwardPlan(
-        key_launches=key_launches,
-        query_launches=() if finds_dq else _query_launches(request),
+        key_launch=tiling,
+        query_launches=() if finds_dq else _query_launches(request, is_backward=True),
         group_splits=parts,
         keeps_parts_apart=parts > 1,
-        section=splits.section(request, key_launches[0], parts),
+        section=splits.section(request, tiling, parts),
         sums_dq=finds_dq,
     )
 
 
 def bias_gradient(request: Request) -> Tiling:
-    row_bytes = request.row_bytes(request.sizes.head_dim, request.sizes.value_dim)
-    for tile_kv in (64, 32, 16) if request.features.count <= 2 else (32, 16):
-        room = tile_kv * row_bytes + _SPARE_BYTES
-        if room <= request.card.shared_limit // 2:
-            return _PortableTiling(64, tile_kv, 128, room, int(Home.GLOBAL), int(Home.SHARED))
-    return _PortableTiling(64, 16, 128, _SPARE_BYTES, int(Home.GLOBAL), int(Home.GLOBAL))
+    row = request.row_bytes(request.sizes.head_dim, request.sizes.value_dim)
+
+    def shared_bytes(shape: _Shape) -> int:
+        return shape.tile_bytes(0, row // 2)  # it has one stage
+
+    shapes = [_Shape(64, keys, 4, Home.GLOBAL, needs_company=True) for keys in (64, 32, 16)]
+    shape = _first_that_fits(
+        request,
+        [*shapes, _Shape(64, 16, 4, Home.GLOBAL, Home.GLOBAL)],
+        shared_bytes,
+        lambda shape: _score_registers(request, shape.streamed / 2, 1, 3),
+    )
+    return shape.tiling(shared_bytes(shape))

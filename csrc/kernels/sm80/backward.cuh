@@ -1,15 +1,15 @@
-// Portable dk and dv, for one tile of keys. Scores are computed transposed, so that probs and
-// d_scores are left operands in registers:
+// Portable backward pass. A block keeps a tile of keys and values, and their gradients in
+// registers, while the queries of every head that shares them go by:
 //
 //   probs^T = exp(k q^T - lse)      d_scores^T = probs^T * (v d_out^T - delta)
-//   dv += probs^T d_out             dk += d_scores^T q
+//   dv += probs^T d_out             dk += d_scores^T q             dq^T += k^T d_scores^T
 //
-// A launch writes as many channels of each as the registers hold, which may be none of one. With
-// Config::kFindsDq it finds dq too; see dq_exchange.cuh.
+// The warps divide each product in its own way, so probs and d_scores go through shared memory. dq
+// is added to float32 sums in global memory, unless it is left to query_gradient.cuh.
 #pragma once
 
 #include "key_work.cuh"
-#include "sm80/dq_exchange.cuh"
+#include "sm80/share.cuh"
 #include "sm80/stream.cuh"
 
 namespace jaxflash::sm80 {
@@ -17,44 +17,44 @@ namespace jaxflash::sm80 {
 template <class Config>
 struct KeyBlock {
   using Element = typename Config::Element;
-  using Keys = GlobalOperand<Element, Config::kHeadDim>;
-  using Values = GlobalOperand<Element, Config::kValueDim>;
-  static constexpr int kTileQ = Config::kTileQ, kBands = 2 * Config::kTileKv / Config::kThreads;
-  static constexpr bool kFindsDk = Config::kKeyChannels > 0, kFindsDv = Config::kValueChannels > 0;
+  static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
+  static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
+  using Keys = GlobalOperand<Element, kHeadDim>;
+  using Values = GlobalOperand<Element, kValueDim>;
+  using Scores = Share<Config, kTileKv, kTileQ>;
 
   struct Shared {
-    Stages<Config, Keys, Config::kTileKv, 1, Config::kKeptHome> k;
-    Stages<Config, Values, Config::kTileKv, 1, kFindsDk ? Config::kKeptHome : kInGlobal> v;
+    Exchange<Element, kTileKv, kTileQ> probs, d_scores;
+    Stages<Config, Keys, kTileKv, 1, Config::kKeptHome> k;
+    Stages<Config, Values, kTileKv, 1, Config::kKeptHome> v;
     Stages<Config, Keys, kTileQ, kStages, Config::kStreamedHome> q;
     Stages<Config, Values, kTileQ, kStages, Config::kStreamedHome> d_out;
-    DqExchange<Config> exchange;
     RowTerms<kTileQ> terms[kStages];
     KeyWork<Config> work;
+    Keys keys;
+    Values values;
     WarpTiles tiles[Config::kThreads / 32];
 
     JF_INLINE bool describe(const BackwardParams& params) {
-      return work.describe(params, work.order(params, resident_blocks())[blockIdx.x]);
+      if (!work.describe(params, work.order(params, resident_blocks())[blockIdx.x])) return false;
+      const Problem& problem = params.problem;
+      keys = Keys::of_keys(params.k, problem.key_sharing.entry(work.batch), work.kv_head,
+                           work.example.sequence, work.first_key());
+      values = Values::of_keys(params.v, problem.value_sharing.entry(work.batch), work.kv_head,
+                               work.example.sequence, work.first_key());
+      return true;
     }
   };
 
   const BackwardParams& params;
   Shared& shared;
   const KeyWork<Config>& work = shared.work;
-  Fragment<greater(Config::kKeyChannels, 8)> dk[kBands] = {};
-  Fragment<greater(Config::kValueChannels, 8)> dv[kBands] = {};
-
-  static JF_INLINE int warp_row(int band) { return 16 * (warp_index() * kBands + band); }
-  JF_INLINE int first_key(int band) const { return work.first_key() + warp_row(band); }
+  Share<Config, kTileKv, kHeadDim> dk = {};
+  Share<Config, kTileKv, kValueDim> dv = {};
 
   JF_INLINE QueryTileScratch<Config> scratch(TileVisit visit) const {
     return {params.scratch,
             work.scratch_index(params.problem, work.first_head + visit.head, visit.tile)};
-  }
-
-  template <class Source>
-  JF_INLINE Source keys(const Tensor& tensor, const Sharing& sharing) const {
-    return Source::of_keys(tensor, sharing.entry(work.batch), work.kv_head, work.example.sequence,
-                           work.first_key());
   }
 
   template <class Source>
@@ -73,79 +73,89 @@ struct KeyBlock {
                reinterpret_cast<const uint4*>(scratch(visit).terms()) + threadIdx.x);
   }
 
-  template <class K, class V>
-  JF_INLINE void add_queries(const K& k, const V& v, TileVisit visit, TileNote note, u32 stage) {
-    const auto q = shared.q.operand(stage, queries<Keys>(params.q, visit));
-    const auto d_out = shared.d_out.operand(stage, queries<Values>(params.d_out, visit));
-    const TermsOfColumns<kTileQ> terms = {shared.terms[stage]};
+  template <class Q, class DOut>
+  JF_INLINE void share_scores(const Q& q, const DOut& d_out, TileVisit visit, TileNote note,
+                              u32 stage) {
+    const TermsOfColumns<kTileQ> terms = {shared.terms[stage], Scores::first_col()};
     HeadValues head;
     head.load<Config>(params.problem, work.example.example, work.first_head + visit.head);
-
-    Fragment<kTileQ> scores[kBands], d_scores[kBands];
-    PackedFragment<Element, kTileQ> probs[kBands], packed_d_scores[kBands];
-    multiply<Element, Config::kHeadDim>(scores, k, q);
-    if constexpr (kFindsDk) multiply<Element, Config::kValueDim>(d_scores, v, d_out);
-    JF_UNROLL for (int band = 0; band < kBands; ++band) {
-      const BandScorer<Config, true, kTileQ> scorer(params.problem, work.example, head, note,
-                                                    {visit.tile * kTileQ, first_key(band)},
-                                                    scores[band]);
-      to_probabilities(scores[band], scorer.factor(), terms);
-      if constexpr (kFindsDk) {
-        scorer.to_score_gradients(d_scores[band], scores[band], terms);
-        if constexpr (Config::kFindsSlopes)
-          scratch(visit).add_slope_sum(scorer.slope_gradient(d_scores[band]), warp_index());
-        scorer.to_product_gradients(d_scores[band]);
-        packed_d_scores[band].pack(d_scores[band]);
-      }
-      if constexpr (Config::kFindsDq)
-        shared.exchange.store(stage, packed_d_scores[band], warp_row(band));
-      scorer.drop(scores[band]);
-      probs[band].pack(scores[band]);
+    Scores scores = {}, d_scores = {};
+    scores.template add<kLeftAlongColumns, kRightAlongColumns, kHeadDim>(
+        shared.k.operand(0, shared.keys), q);
+    d_scores.template add<kLeftAlongColumns, kRightAlongColumns, kValueDim>(
+        shared.v.operand(0, shared.values), d_out);
+    JF_UNROLL for (int band = 0; band < Scores::kBands; ++band) {
+      auto &probs = scores.bands[band], &gradients = d_scores.bands[band];
+      const int row = Scores::first_row(band), col = Scores::first_col();
+      const BandScorer<Config, true, Scores::kOwnCols> scorer(
+          params.problem, work.example, head, note,
+          {visit.tile * kTileQ + col, work.first_key() + row}, probs);
+      to_probabilities(probs, scorer.factor(), terms);
+      scorer.to_score_gradients(gradients, probs, terms);
+      if constexpr (Config::kFindsSlopes)
+        scratch(visit).add_slope_sum(scorer.slope_gradient(gradients), warp_index());
+      scorer.to_product_gradients(gradients);
+      scorer.drop(probs);
+      shared.probs.store(probs, row, col);
+      shared.d_scores.store(gradients, row, col);
     }
-    if constexpr (kFindsDv) add_weighted<Element, Config::kFirstValueChannel>(dv, probs, d_out);
-    if constexpr (kFindsDk) add_weighted<Element, Config::kFirstKeyChannel>(dk, packed_d_scores, q);
   }
 
-  template <class Sums>
-  JF_INLINE void write(Sums (&sums)[kBands], const Tensor& to, int first_channel, float factor) {
-    JF_UNROLL for (int band = 0; band < kBands; ++band) {
-      sums[band].scale(factor);
-      store_tokens(sums[band], work.rows(to).from_channel(first_channel), first_key(band));
+  JF_INLINE void add_dq(TileVisit visit) const {
+    Share<Config, kHeadDim, kTileQ> dq = {};
+    dq.template add<kLeftAlongRows, kRightAlongRows, kTileKv>(shared.k.operand(0, shared.keys),
+                                                              shared.d_scores);
+    if (!dq.is_used()) return;
+    JF_UNROLL for (int band = 0; band < dq.kBands; ++band) {
+      if (dq.kIsEven || dq.first_row(band) < kHeadDim)
+        scratch(visit).add(dq.bands[band], dq.first_row(band), dq.first_col());
+    }
+  }
+
+  JF_INLINE void add_queries(TileVisit visit, TileNote note, u32 stage) {
+    const auto q = shared.q.operand(stage, queries<Keys>(params.q, visit));
+    const auto d_out = shared.d_out.operand(stage, queries<Values>(params.d_out, visit));
+    if (Scores::is_used()) share_scores(q, d_out, visit, note, stage);
+    __syncthreads();
+    if constexpr (Config::kFindsDq) add_dq(visit);
+    dv.template add<kLeftAlongColumns, kRightAlongRows, kTileQ>(shared.probs, d_out);
+    dk.template add<kLeftAlongColumns, kRightAlongRows, kTileQ>(shared.d_scores, q);
+  }
+
+  template <int kChannels>
+  JF_INLINE void write(Share<Config, kTileKv, kChannels>& sums, const Tensor& to, float factor) {
+    if (!sums.is_used()) return;
+    JF_UNROLL for (int band = 0; band < sums.kBands; ++band) {
+      sums.bands[band].scale(factor);
+      store_tokens(sums.bands[band], work.rows(to).from_channel(sums.first_col()),
+                   work.first_key() + sums.first_row(band),
+                   lesser(kChannels - sums.first_col(), sums.kOwnCols));
     }
   }
 
   JF_INLINE void run() {
-    const Problem& problem = params.problem;
-    const auto k = keep(shared.k, keys<Keys>(params.k, problem.key_sharing));
-    const auto v = keep(shared.v, keys<Values>(params.v, problem.value_sharing));
+    static_assert((kTileQ & kTileQ - 1) == 0 && (kTileKv & kTileKv - 1) == 0, "or scores overhang");
+    shared.k.start_load(0, shared.keys);
+    shared.v.start_load(0, shared.values);
     WarpTiles& own = shared.tiles[warp_index()];
     if (lane_index() == 0) {
+      const int first = work.first_key() + Scores::first_row(0);
       own = WarpTiles::of(work.example.sequence.band.transposed(),
-                          {first_key(0), first_key(kBands)}, kTileQ);
-      if (Config::kFindsDq) own.seen = work.query_tiles.tiles;  // dq reads every warp's d_scores
+                          {first, first + 16 * Scores::kBands}, kTileQ);
+      own.seen = work.query_tiles.tiles;  // each warp has its share of the later products
     }
     stream(
         work.query_tiles, own, [&](TileVisit visit, u32 stage) { load(visit, stage); },
-        [&](TileVisit visit, TileNote note, u32 stage) {
-          if constexpr (Config::kFindsDq) {
-            if (threadIdx.x == 0) shared.exchange.scratch_indices[stage] = scratch(visit).index;
-          }
-          add_queries(k, v, visit, note, stage);
-        },
-        [&](u32 stage) {
-          if constexpr (Config::kFindsDq)
-            shared.exchange.add_dq(stage, shared.k.operand(0, {}), params.scratch);
-        });
-    if (kFindsDk) write(dk, params.dk, Config::kFirstKeyChannel, work.example.scale);
-    if (kFindsDv) write(dv, params.dv, Config::kFirstValueChannel, problem.dropout_gain);
+        [&](TileVisit visit, TileNote note, u32 stage) { add_queries(visit, note, stage); });
+    write(dk, params.dk, work.example.scale);
+    write(dv, params.dv, params.problem.dropout_gain);
   }
 };
 
 template <class Config>
 JF_INLINE void backward(const BackwardParams& params) {
   auto& shared = shared_storage<Config, typename KeyBlock<Config>::Shared>();
-  if (!describe(shared, params)) return;
-  KeyBlock<Config>{params, shared}.run();
+  if (describe(shared, params)) KeyBlock<Config>{params, shared}.run();
 }
 
 }  // namespace jaxflash::sm80

@@ -1,6 +1,6 @@
 // Portable forward pass: out = softmax(q k^T) v, for one tile of queries.
 //
-// A launch writes Config::kValueChannels of the output's channels, as many as the registers hold.
+// A launch writes Config::kChannels of the output's channels, as many as the registers hold.
 #pragma once
 
 #include "sm80/query_stream.cuh"
@@ -12,7 +12,7 @@ JF_INLINE void forward(const ForwardParams& params) {
   using Element = typename Config::Element;
   using Queries = GlobalOperand<Element, Config::kHeadDim>;
   constexpr int kTileKv = Config::kTileKv;
-  constexpr int kFirst = Config::kFirstValueChannel, kChannels = Config::kValueChannels;
+  constexpr int kFirst = Config::kFirstChannel, kChannels = Config::kChannels;
   using Stream = QueryStream<Config, GlobalOperand<Element, Config::kValueDim, kFirst, kChannels>>;
   constexpr int kBands = Stream::kBands;
   struct Shared {
@@ -28,7 +28,7 @@ JF_INLINE void forward(const ForwardParams& params) {
   Fragment<kChannels> out[kBands] = {};
   shared.keys.for_each([&](TileNote note, const auto& k, const auto& v) {
     Fragment<kTileKv> scores[kBands];
-    PackedFragment<Element, kTileKv> probs[kBands];
+    Weights<Element, kTileKv, kBands> probs;
     multiply<Element, Config::kHeadDim>(scores, q, k);
     JF_UNROLL for (int band = 0; band < kBands; ++band) {
       const BandScorer<Config, false, kTileKv> scorer(
@@ -36,10 +36,10 @@ JF_INLINE void forward(const ForwardParams& params) {
           {shared.keys.first_query(band), note.tile() * kTileKv}, scores[band]);
       softmax[band].template update<Element>(scores[band], scorer.factor());
       scorer.drop(scores[band]);
-      probs[band].pack(scores[band]);
+      probs.pack(band, scores[band]);
       if (softmax[band].shrinks()) out[band].scale_rows(softmax[band].shrink);
     }
-    add_weighted<Element, 0>(out, probs, v);
+    probs.template add_to<0>(out, v);
   });
 
   const auto rows = work.template rows<typename Element::Stored>(params.out).from_channel(kFirst);

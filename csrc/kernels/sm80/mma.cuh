@@ -22,8 +22,10 @@ template <class Element>
 struct Block {
   u32 terms[Element::kTerms][4];
 
+  // `depth` counts along the sum, and `place` across it.
   template <Use kUse, class Operand>
-  static JF_INLINE Block of(const Operand& operand, int row, int col) {
+  static JF_INLINE Block of(const Operand& operand, int place, int depth) {
+    const int row = is_along_rows(kUse) ? depth : place, col = is_along_rows(kUse) ? place : depth;
     Block block;
     JF_UNROLL for (int term = 0; term < Element::kTerms; ++term)
       operand.template load<kUse>(block.terms[term], term, row, col);
@@ -51,49 +53,57 @@ JF_INLINE void add_block(Fragment<kCols>& to, int first, const Block<Element>& l
   }
 }
 
-// Adds the 16 elements of each sum that start at `depth`. Right's part starts at `first`.
-template <Use kUse, class Element, int kCols, int kBands, class Right>
-JF_INLINE void add_step(Fragment<kCols> (&to)[kBands], const Block<Element> (&left)[kBands],
-                        const Right& right, int depth, int first = 0) {
-  JF_UNROLL for (int col = 0; col < kCols; col += 16) {
-    const auto block = is_along_rows(kUse)
-                           ? Block<Element>::template of<kUse>(right, depth, first + col)
-                           : Block<Element>::template of<kUse>(right, first + col, depth);
+// to += left * right, over kDepth elements. A band starts at left's row_of(band), and column n
+// of `to`, a multiple of 16, at right's col_of(n).
+template <class Element, Use kLeft, Use kRight, int kDepth, int kCols, int kBands, class Left,
+          class RowOf, class Right, class ColOf>
+JF_INLINE void add_product(Fragment<kCols> (&to)[kBands], const Left& left, RowOf row_of,
+                           const Right& right, ColOf col_of) {
+  constexpr int kSteps = ceil_div(kDepth, 16);
+  // Unrolled, loads from global memory would all start at once and outgrow the registers.
+  constexpr bool kIsInGlobal = requires { left.rows; } || requires { right.rows; };
+  constexpr bool kIsInRegisters = requires { left.in_registers; };
+#pragma unroll(kIsInGlobal && !kIsInRegisters ? 1 : kSteps)
+  for (int step = 0; step < kSteps; ++step) {
+    Block<Element> own[kBands];
     JF_UNROLL for (int band = 0; band < kBands; ++band)
-      add_block(to[band], col, left[band], block);
+      own[band] = Block<Element>::template of<kLeft>(left, row_of(band), 16 * step);
+    JF_UNROLL for (int col = 0; col < kCols; col += 16) {
+      const auto block = Block<Element>::template of<kRight>(right, col_of(col), 16 * step);
+      JF_UNROLL for (int band = 0; band < kBands; ++band)
+        add_block(to[band], col, own[band], block);
+    }
   }
 }
 
 // to = left * right^T, over kDepth channels.
 template <class Element, int kDepth, int kCols, int kBands, class Left, class Right>
 JF_INLINE void multiply(Fragment<kCols> (&to)[kBands], const Left& left, const Right& right) {
-  constexpr int kSteps = ceil_div(kDepth, 16);
-  // Unrolled, loads from global memory would all start at once and outgrow the registers.
-  constexpr bool kIsInGlobal = requires { left.rows; } || requires { right.rows; };
   JF_UNROLL for (auto& band : to)
     band.clear();
-#pragma unroll(kIsInGlobal ? 2 : kSteps)
-  for (int step = 0; step < kSteps; ++step) {
-    Block<Element> own[kBands];
-    JF_UNROLL for (int band = 0; band < kBands; ++band)
-      own[band] = Block<Element>::template of<kLeftAlongColumns>(left, 16 * band, 16 * step);
-    add_step<kRightAlongColumns>(to, own, right, 16 * step);
-  }
+  add_product<Element, kLeftAlongColumns, kRightAlongColumns, kDepth>(
+      to, left, [](int band) { return 16 * band; }, right, [](int col) { return col; });
 }
 
-// to += weights * right, for right's columns from kFirst on.
-template <class Element, int kFirst, int kCols, int kDepth, int kBands, class Right>
-JF_INLINE void add_weighted(Fragment<kCols> (&to)[kBands],
-                            const PackedFragment<Element, kDepth> (&weights)[kBands],
-                            const Right& right) {
-  JF_UNROLL for (int step = 0; step < kDepth / 16; ++step) {
-    Block<Element> own[kBands];
-    JF_UNROLL for (int i = 0; i < kBands * Element::kTerms * 4; ++i) {
-      const int term = i / 4 % Element::kTerms, band = i / 4 / Element::kTerms;
-      own[band].terms[term][i % 4] = weights[band].term(term)[4 * step + i % 4];
-    }
-    add_step<kRightAlongRows>(to, own, right, 16 * step, kFirst);
+// A warp's own results as a left operand.
+template <class Element, int kCols, int kBands>
+struct Weights {
+  PackedFragment<Element, kCols> in_registers[kBands];
+
+  JF_INLINE void pack(int band, const Fragment<kCols>& from) { in_registers[band].pack(from); }
+
+  template <Use kUse>
+  JF_INLINE void load(u32* to, int term, int row, int col) const {
+    JF_UNROLL for (int m = 0; m < 4; ++m)
+      to[m] = in_registers[row / 16].term(term)[col / 4 + m];
   }
-}
+
+  // to += this * right, for right's columns from kFirst on.
+  template <int kFirst, int kChannels, class Right>
+  JF_INLINE void add_to(Fragment<kChannels> (&to)[kBands], const Right& right) const {
+    add_product<Element, kLeftAlongColumns, kRightAlongRows, kCols>(
+        to, *this, [](int band) { return 16 * band; }, right, [](int col) { return kFirst + col; });
+  }
+};
 
 }  // namespace jaxflash::sm80

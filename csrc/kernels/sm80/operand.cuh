@@ -9,7 +9,7 @@
 namespace jaxflash::sm80 {
 
 // In the order of _plan/portable.py's Home.
-enum Home { kInRegisters, kInShared, kInGlobal };
+enum Home { kInShared, kInGlobal };
 
 // Which side of a product an operand is on, and along which of its axes the product sums.
 enum Use { kLeftAlongColumns, kLeftAlongRows, kRightAlongColumns, kRightAlongRows };
@@ -82,27 +82,6 @@ struct SharedOperand {
   }
 };
 
-template <class Source, int kRows>
-struct RegisterOperand {
-  static constexpr int kSteps = ceil_div(Source::kWidth, 16);
-  u32 blocks[Source::kTerms][kRows / 16][kSteps][4];
-
-  JF_INLINE explicit RegisterOperand(Source from) {
-    JF_UNROLL for (int n = 0; n < Source::kTerms * kRows / 16 * kSteps; ++n) {
-      const int step = n % kSteps, row = n / kSteps % (kRows / 16),
-                term = n / kSteps / (kRows / 16);
-      from.template load<kLeftAlongColumns>(blocks[term][row][step], term, 16 * row, 16 * step);
-    }
-  }
-
-  template <Use kUse>
-  JF_INLINE void load(u32* to, int term, int row, int col) const {
-    static_assert(kUse == kLeftAlongColumns);
-    JF_UNROLL for (int m = 0; m < 4; ++m)
-      to[m] = blocks[term][row / 16][col / 16][m];
-  }
-};
-
 // Copies 16 bytes in the background, or writes zeros.
 JF_INLINE void start_copy(u32 to, const void* from, bool exists = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
@@ -160,12 +139,7 @@ template <class Config, class Source, int kRows, int kHome>
 JF_INLINE auto keep(Stages<Config, Source, kRows, 1, kHome>& room, Source from) {
   constexpr int kWarpRows = kRows * 32 / Config::kThreads;
   room.start_load(0, from);
-  const auto own = room.operand(0, from).from_row(warp_index() * kWarpRows);
-  if constexpr (kHome == kInRegisters) {
-    return RegisterOperand<Source, kWarpRows>(own);
-  } else {
-    return own;
-  }
+  return room.operand(0, from).from_row(warp_index() * kWarpRows);
 }
 
 }  // namespace jaxflash::sm80

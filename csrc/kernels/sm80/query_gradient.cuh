@@ -2,7 +2,7 @@
 //
 //   probs = exp(q k^T - lse)      d_scores = probs * (d_out v^T - delta)      dq += d_scores k
 //
-// A launch writes Config::kKeyChannels of its channels, as many as the registers hold.
+// A launch writes Config::kChannels of its channels, as many as the registers hold.
 #pragma once
 
 #include "backward_scratch.cuh"
@@ -17,7 +17,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   using Values = GlobalOperand<Element, Config::kValueDim>;
   using Stream = QueryStream<Config, Values>;
   constexpr int kTileKv = Config::kTileKv, kBands = Stream::kBands;
-  constexpr int kFirst = Config::kFirstKeyChannel;
+  constexpr int kFirst = Config::kFirstChannel;
   struct Shared {
     Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
     Stages<Config, Values, Config::kTileQ, 1, Config::kKeptHome> d_out;
@@ -36,11 +36,11 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   TermsOfRows terms[kBands];
   JF_UNROLL for (int band = 0; band < kBands; ++band)
     terms[band] = scratch(band).terms();
-  Fragment<Config::kKeyChannels> dq[kBands] = {};
+  Fragment<Config::kChannels> dq[kBands] = {};
   float d_slope[kBands] = {};
   shared.keys.for_each([&](TileNote note, const auto& k, const auto& v) {
     Fragment<kTileKv> scores[kBands], d_scores[kBands];
-    PackedFragment<Element, kTileKv> packed[kBands];
+    Weights<Element, kTileKv, kBands> packed;
     multiply<Element, Config::kHeadDim>(scores, q, k);
     multiply<Element, Config::kValueDim>(d_scores, d_out, v);
     JF_UNROLL for (int band = 0; band < kBands; ++band) {
@@ -51,9 +51,9 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
       scorer.to_score_gradients(d_scores[band], scores[band], terms[band]);
       if constexpr (Config::kFindsSlopes) d_slope[band] += scorer.slope_gradient(d_scores[band]);
       scorer.to_product_gradients(d_scores[band]);
-      packed[band].pack(d_scores[band]);
+      packed.pack(band, d_scores[band]);
     }
-    add_weighted<Element, kFirst>(dq, packed, k);
+    packed.template add_to<kFirst>(dq, k);
   });
 
   const auto rows = work.template rows<typename Config::QueryGradient>(params.dq);

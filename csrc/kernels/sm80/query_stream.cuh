@@ -56,8 +56,7 @@ struct QueryStream {
         [&](TileVisit visit, TileNote note, u32 stage) {
           body(note, k.operand(stage, keys.from_row(visit.tile * kTileKv)),
                v.operand(stage, values.from_row(visit.tile * kTileKv)));
-        },
-        [](u32) {});
+        });
   }
 };
 

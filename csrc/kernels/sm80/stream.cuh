@@ -38,11 +38,9 @@ struct alignas(16) WarpTiles {
 };
 
 // Calls load(visit, stage) for each tile of the walk, and a step later compute(visit, note, stage)
-// if this warp sees any of it. Once all warps have, it calls follow(stage). `own` lies in shared
-// memory, like all that every step looks up.
-template <class Walk, class Load, class Compute, class Follow>
-JF_INLINE void stream(const Walk& walk, const WarpTiles& own, Load load, Compute compute,
-                      Follow follow) {
+// if this warp sees any of it. `own` lies in shared memory, like all that every step looks up.
+template <class Walk, class Load, class Compute>
+JF_INLINE void stream(const Walk& walk, const WarpTiles& own, Load load, Compute compute) {
   TileVisit next = walk.first();
   if (walk.has(next)) load(next, 0);
   await_copies();
@@ -56,7 +54,6 @@ JF_INLINE void stream(const Walk& walk, const WarpTiles& own, Load load, Compute
     if (tiles.seen.has(visit.tile))
       compute(visit, TileNote::of(visit.tile, false, band_is_full, visit.pattern_is_full), stage);
     await_copies();
-    follow(stage);
   }
 }
 

@@ -54,7 +54,8 @@ struct BackwardStep {
   template <int kQueries>
   JF_INLINE void add_dq(Fragment<kQueries>& dq, int first_channel, int first) const {
     if constexpr (Config::kSumsDq) {
-      scratch.add(dq, first_channel, first);
+      if (Config::kHeadDim % kPanelCols == 0 || first_channel < Config::kHeadDim)
+        scratch.add(dq, first_channel, first);
     } else {
       Fragment<kQueries> scaled = dq;
       if (Config::kAppliesScale) scaled.scale(work.example.scale);
