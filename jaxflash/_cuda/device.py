@@ -27,7 +27,7 @@ def card() -> Card:
     forced = _setting("JAXFLASH_PORTABLE")
     both = capability, forced or capability
     return Card(
-        architecture=f"sm_{capability}{'a' if capability == _HOPPER else ''}",
+        capability=capability,
         shared_limit=1024 * min(_CARDS.get(x, _UNLISTED)[0] for x in both),
         multiprocessors=_CARDS.get(capability, _UNLISTED)[1],
         adds_vectors=min(both) >= _HOPPER,

@@ -68,7 +68,7 @@ def _first_that_fits(
         blocks = 2 if shape.needs_company else 1
         used = blocks * shared_bytes(shape) + (blocks - 1) * _RESERVED_BYTES
         terms, is_in_global = request.features.terms, shape.kept_home is Home.GLOBAL
-        operands = 20 * (terms - 1) + 8 * terms * is_in_global
+        operands = (0, 20, 72)[terms - 1] + 8 * terms * is_in_global
         return used <= request.card.shared_limit and registers(shape) + operands <= _TILE_REGISTERS
 
     *others, last = shapes
@@ -110,7 +110,8 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
     def registers(shape: _Shape) -> float:
         bands = shape.kept // (16 * shape.warps)
         scores = _score_registers(request, bands * shape.streamed / 2, bands, 1 + is_backward)
-        return bands * (width / 2 + 4) + scores
+        rows = 9 if request.card.capability >= 100 else 4  # whose compiler is less thrifty
+        return bands * (width / 2 + rows) + scores
 
     shape = _first_that_fits(request, _query_shapes(request), shared_bytes, registers)
     return tuple(

@@ -10,11 +10,16 @@ from jaxflash._variant import Partition, Sizes, Variant
 
 
 class Card(NamedTuple):
-    architecture: str  # as NVRTC names it
+    capability: int  # such as 86 for compute capability 8.6
     shared_limit: int  # bytes for one block
     multiprocessors: int  # of the largest such card; a hint only
     adds_vectors: bool  # four floats at once, atomically
     runs_hopper_kernels: bool
+
+    @property
+    def architecture(self) -> str:
+        """As NVRTC names it. Hopper's own instructions need the suffix."""
+        return f"sm_{self.capability}{'a' if self.capability == 90 else ''}"
 
 
 class Bias(enum.Enum):

@@ -60,10 +60,12 @@ template <class Element, Use kLeft, Use kRight, int kDepth, int kCols, int kBand
 JF_INLINE void add_product(Fragment<kCols> (&to)[kBands], const Left& left, RowOf row_of,
                            const Right& right, ColOf col_of) {
   constexpr int kSteps = ceil_div(kDepth, 16);
-  // Unrolled, loads from global memory would all start at once and outgrow the registers.
-  constexpr bool kIsInGlobal = requires { left.rows; } || requires { right.rows; };
+  // Unrolled, loads from global memory or fresh sums would all start at once, and outgrow the
+  // registers.
+  constexpr bool kIsGreedy =
+      requires { left.rows; } || requires { right.rows; } || Element::kIsExact;
   constexpr bool kIsInRegisters = requires { left.in_registers; };
-#pragma unroll(kIsInGlobal && !kIsInRegisters ? 1 : kSteps)
+#pragma unroll(kIsGreedy && !kIsInRegisters ? 1 : kSteps)
   for (int step = 0; step < kSteps; ++step) {
     Block<Element> own[kBands];
     JF_UNROLL for (int band = 0; band < kBands; ++band)
@@ -72,6 +74,7 @@ JF_INLINE void add_product(Fragment<kCols> (&to)[kBands], const Left& left, RowO
       const auto block = Block<Element>::template of<kRight>(right, col_of(col), 16 * step);
       JF_UNROLL for (int band = 0; band < kBands; ++band)
         add_block(to[band], col, own[band], block);
+      if (Element::kIsExact) __syncwarp();  // holds back the next loads, for the same reason
     }
   }
 }
