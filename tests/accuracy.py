@@ -11,7 +11,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from compiling import QUICKLY, quick_jit
+from compiling import QUICKLY, default_platform, quick_jit
 from mask_recipes import Recipe
 from reference import (
     GRADIENT_NAMES,
@@ -34,10 +34,18 @@ def rounding_unit(dtype):
     return float(jnp.finfo(dtype).eps) * (1 if np.dtype(dtype).itemsize == 2 else 4)
 
 
+def product_unit(problem):
+    """At the default precision, a GPU multiplies 16 bits of a float32. TF32 has 11."""
+    is_short = problem.query.dtype == np.float32 and problem.precision is None
+    return 2.0**-14 if is_short and default_platform() == "gpu" else 0.0
+
+
 def options_of(problem):
     """The keyword arguments of its call to `dot_product_attention`."""
     names = {field.name for field in dataclasses.fields(problem)}
     options = {name: getattr(problem, name) for name in names - {*ARRAYS, "constant", "spare_rows"}}
+    if problem.precision is None:
+        del options["precision"]
     if isinstance(problem.mask, Recipe):
         options["mask"] = problem.mask.build(jaxflash.masks)
     return options | {"return_residual": problem.d_residual is not None}
@@ -150,7 +158,9 @@ def violations(problem, results):
     found = {}
     for name, result in results.items():
         unit = rounding_unit(result.dtype if name == "residual" else problem.query.dtype)
-        if message := _violation(result, exact[name], baseline[name], unit):
+        if message := _violation(
+            result, exact[name], baseline[name], max(unit, product_unit(problem))
+        ):
             found[name] = message
     return found
 

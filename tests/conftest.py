@@ -20,16 +20,16 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 
 @functools.cache
-def has_hopper_gpu():
+def has_gpu():
     try:
-        return jax.devices("cuda")[0].compute_capability == "9.0"
+        return float(jax.devices("cuda")[0].compute_capability) >= 8
     except RuntimeError:
         return False
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_hopper_gpu():
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU from Ampere on")
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

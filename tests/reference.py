@@ -48,6 +48,7 @@ class Problem:
     dropout_rng: np.ndarray | None = None
     dropout_broadcast: bool = False
     implementation: str | None = None
+    precision: str | None = None
     constant: tuple[str, ...] = ()
     spare_rows: tuple[int, int] | None = None
 

@@ -20,16 +20,14 @@ TINY_KERNEL = source.Kernel(
     header="backward_finish.cuh",
     function="backward_finish",
     params_type="FinishParams",
-    dtype="bfloat16",
-    threads=32,
-    shared_bytes=0,
-    config={},
+    config={"kThreads": 32},
 )
 
 
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
 
 
 def lower(query, key=None, dtype=jnp.bfloat16, train=False, **options):
@@ -80,11 +78,10 @@ def test_new_shapes_and_scales_reuse_the_kernel(tmp_path, monkeypatch):
     assert lower((2, 4096, 4, 32)) == first
 
 
-def test_float32_is_refused_with_a_remedy():
-    with pytest.raises(
-        TypeError, match=r'`query` has dtype float32.*astype\(jnp.bfloat16\).*"xla"'
-    ):
-        lower((1, 8, 1, 8), dtype=jnp.float32)
+def test_float64_is_refused_with_a_remedy():
+    remedy = r'`query` has dtype float64.*astype\(jnp.float32\).*"xla"'
+    with jax.enable_x64(), pytest.raises(TypeError, match=remedy):
+        lower((1, 8, 1, 8), dtype=jnp.float64)
 
 
 def test_too_many_tiles_are_refused():
@@ -92,18 +89,57 @@ def test_too_many_tiles_are_refused():
         lower((65536, 1, 65536, 8))
 
 
-def test_another_architecture_is_refused(monkeypatch):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_75")
-    with pytest.raises(ValueError, match=r"JAXFLASH_ARCH is 'sm_75'.*Hopper"):
+@pytest.mark.parametrize("setting", ["JAXFLASH_ARCH", "JAXFLASH_PORTABLE"])
+@pytest.mark.parametrize("value", ["sm_75", "yes"])
+def test_a_setting_that_names_no_usable_card_is_refused(monkeypatch, setting, value):
+    monkeypatch.setenv(setting, value)
+    with pytest.raises(ValueError, match=rf"{setting} is '{value}'.*from sm_80 on"):
         lower((1, 8, 1, 8))
 
 
-def test_an_older_gpu_is_refused(monkeypatch):
-    monkeypatch.delenv("JAXFLASH_ARCH")
-    ampere = SimpleNamespace(device_kind="A100", compute_capability="8.0")
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [ampere])
-    with pytest.raises(NotImplementedError, match=r'A100.*implementation="xla"'):
-        device.architecture()
+@pytest.fixture
+def install_gpu(monkeypatch):
+    def install(kind, capability):
+        monkeypatch.delenv("JAXFLASH_ARCH")
+        gpu = SimpleNamespace(device_kind=kind, compute_capability=capability)
+        monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu])
+
+    return install
+
+
+def test_an_older_gpu_is_refused(install_gpu):
+    install_gpu("Tesla T4", "7.5")
+    with pytest.raises(NotImplementedError, match=r'Tesla T4.*7\.5.*implementation="xla"'):
+        lower((1, 8, 1, 8))
+
+
+@pytest.mark.parametrize(
+    ("capability", "forced", "architecture", "kibibytes", "is_hopper"),
+    [
+        ("8.0", None, "sm_80", 163, False),
+        ("8.9", None, "sm_89", 99, False),
+        ("9.0", None, "sm_90a", 227, True),
+        ("10.0", None, "sm_100", 227, False),
+        ("12.1", None, "sm_121", 99, False),
+        ("9.0", "sm_90", "sm_90a", 227, False),
+        ("9.0", "sm_86", "sm_90a", 99, False),
+        ("8.6", "sm_80", "sm_86", 99, False),
+    ],
+)
+def test_the_card_that_is_planned_for(
+    install_gpu, monkeypatch, capability, forced, architecture, kibibytes, is_hopper
+):
+    install_gpu("any", capability)
+    monkeypatch.setenv("JAXFLASH_PORTABLE", forced or "")
+    card = device.card()
+    assert (card.architecture, card.shared_limit) == (architecture, 1024 * kibibytes)
+    assert card.runs_hopper_kernels == is_hopper
+
+
+def test_forcing_the_portable_family_changes_the_kernels(monkeypatch):
+    monkeypatch.setenv("JAXFLASH_PORTABLE", "sm_86")
+    text = lower((1, 8, 1, 8))
+    assert "jaxflash_sm80_forward" in text and "jaxflash_sm90" not in text
 
 
 def test_another_platform_is_refused():
@@ -131,7 +167,7 @@ def test_a_missing_compiler_names_the_extras(monkeypatch):
 
 
 def test_a_compiler_error_carries_its_log_and_the_source():
-    kernel = dataclasses.replace(TINY_KERNEL, config={"Mask": "NoSuchMask"})
+    kernel = dataclasses.replace(TINY_KERNEL, config={"kThreads": 32, "Mask": "NoSuchMask"})
     with pytest.raises(RuntimeError, match='identifier "NoSuchMask" is undefined') as raised:
         build.cubin(kernel, {}, "sm_90a")
     assert "struct Config {" in str(raised.value)

@@ -8,7 +8,7 @@ from accuracy import assert_accurate
 from reference import random_problem
 
 import jaxflash
-from jaxflash._cuda import launch_list
+from jaxflash._cuda import device, launch_list, query_pass
 from jaxflash._jit import build
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +22,14 @@ def patch(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.fixture
+def patch_grid(patch):
+    """The portable kernels have a block for each item, and none waits for another."""
+    if not device.card().runs_hopper_kernels:
+        pytest.skip("only the Hopper kernels are persistent")
+    return lambda blocks: patch(launch_list, "persistent_grid", lambda items: blocks)
+
+
 def attend_to_ones():
     ones = np.ones((1, 8, 1, 64), jnp.bfloat16)
     return np.asarray(jaxflash.dot_product_attention(ones, ones, ones), np.float32)
@@ -30,16 +38,17 @@ def attend_to_ones():
 @pytest.mark.parametrize("blocks", [1, 3, 1000])
 @pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.parametrize("head_size", [64, 256])
-def test_no_kernel_needs_its_blocks_resident_together(patch, blocks, reproducible, head_size):
-    patch(launch_list, "persistent_grid", lambda items: blocks)
+def test_no_kernel_needs_its_blocks_resident_together(patch_grid, blocks, reproducible, head_size):
+    patch_grid(blocks)
     offsets = np.array([0, -200], np.int32)
     options = dict(is_causal=True, query_offset=offsets, reproducible=reproducible)
-    assert_accurate(random_problem(2, 450, 4, head_size, key_heads=2, **options))
+    length = 1700 if head_size == 64 else 450  # long enough that key tiles add to dq, in turns
+    assert_accurate(random_problem(2, length, 4, head_size, key_heads=2, **options))
 
 
 @pytest.mark.parametrize("blocks", [1, 3])
-def test_nor_with_a_pattern_and_a_bias_gradient(patch, blocks):
-    patch(launch_list, "persistent_grid", lambda items: blocks)
+def test_nor_with_a_pattern_and_a_bias_gradient(patch_grid, blocks):
+    patch_grid(blocks)
     rng = np.random.default_rng(0)
     ids = np.sort(rng.integers(0, 3, (2, 450))).astype(np.int32)
     bias = rng.standard_normal((1, 4, 450, 450)).astype(jnp.bfloat16)
@@ -65,18 +74,20 @@ def test_replays_of_a_cuda_graph_follow_new_inputs():
 
 
 def test_a_cubin_for_another_gpu_is_an_exception(patch):
-    source = 'extern "C" __global__ void jaxflash_sm90_forward() {}'
-    foreign = build.nvrtc.find().compile(source, {}, ["-arch=sm_80"]).cubin
+    other = "sm_80" if device.card().capability >= 90 else "sm_90"
+    foreign = (
+        build.nvrtc.find().compile("__global__ void kernel() {}", {}, [f"-arch={other}"]).cubin
+    )
     with pytest.MonkeyPatch.context() as inner:
         inner.setattr(build, "cubin", lambda *_: foreign)
-        with pytest.raises(jax.errors.JaxRuntimeError, match=r"cannot load .* sm_90: CUDA_ERROR"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"cannot load .* sm_\d+: CUDA_ERROR"):
             attend_to_ones()
     jax.clear_caches()
     assert (attend_to_ones() == 1).all()
 
 
 def test_a_failed_launch_is_an_exception(patch):
-    patch(launch_list, "persistent_grid", lambda items: 0)
+    patch(query_pass, "grid", lambda tiling, items: 0)
     with pytest.raises(jax.errors.JaxRuntimeError, match="cuLaunchKernel failed: CUDA_ERROR"):
         attend_to_ones()
 

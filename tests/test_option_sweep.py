@@ -9,9 +9,10 @@ import pytest
 from accuracy import assert_accurate, run_jaxflash, violations
 from option_draws import FLAGS, VARIANTS, Shape, draw_problem, draws, generator, variants
 
-WIDE_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::7]]
+FLOAT32_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::7] + VARIANTS[1:2]]
+FLOAT64_VARIANTS = []
 if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
-    WIDE_VARIANTS.append(VARIANTS[0]._replace(dtype="float64"))
+    FLOAT64_VARIANTS.append(VARIANTS[0]._replace(dtype="float64"))
 
 BUSY_VARIANTS = VARIANTS[:3] + variants("40x40", "96x96", "128x128-bfloat16-dropout", "192x192")
 LONG_VARIANTS = variants("32x32", "40x40", "64x64-bfloat16-float32-array")
@@ -51,9 +52,25 @@ def test_16_bit_variants(backend, variant):
     sweep(draws(variant))
 
 
-@pytest.mark.parametrize("variant", WIDE_VARIANTS, ids=str)
-def test_wide_variants(on_cpu, variant):
+@pytest.mark.parametrize("variant", FLOAT32_VARIANTS, ids=str)
+def test_float32_variants_at_the_highest_precision(backend, variant):
+    chosen = itertools.islice(draws(variant), 1, 4 if backend == "gpu" else 3)
+    sweep((name, replace(problem, precision="highest")) for name, problem in chosen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", FLOAT32_VARIANTS, ids=str)
+def test_float32_variants_at_the_default_precision(variant):
+    sweep(itertools.islice(draws(variant), 4))
+
+
+@pytest.mark.parametrize("variant", FLOAT64_VARIANTS, ids=str)
+def test_float64_variants(on_cpu, variant):
     sweep(itertools.islice(draws(variant), 1, 3))
+
+
+def test_every_option_at_the_largest_head_size(backend):
+    sweep(itertools.islice(draws(VARIANTS[0]._replace(sizes=(576, 512))), 1, 2))
 
 
 @pytest.mark.parametrize("variant", BUSY_VARIANTS, ids=str)

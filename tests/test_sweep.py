@@ -34,9 +34,16 @@ HEAD_SIZES += [(192, 128), (64, 256), (256, 32), (32, 128)]
 SETTINGS = list(itertools.product(["bfloat16", "float16"], [False, True], [False, True]))
 VARIANTS = [Variant(sizes, *SETTINGS[3 * (i + 3) % 8]) for i, sizes in enumerate(HEAD_SIZES)]
 VARIANTS += [Variant((size, size), "bfloat16", False, False) for size in (128, 256)]
-CPU_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::4]]
+VARIANTS += [
+    Variant((576, 512), "bfloat16", False, False),
+    Variant((264, 320), "float16", True, True),
+]
+FLOAT32_VARIANTS = [
+    variant._replace(dtype="float32") for variant in VARIANTS[1::4] + VARIANTS[-2:-1]
+]
+FLOAT64_VARIANTS = []
 if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
-    CPU_VARIANTS += [variant._replace(dtype="float64") for variant in VARIANTS[1:5:3]]
+    FLOAT64_VARIANTS = [variant._replace(dtype="float64") for variant in VARIANTS[1:5:3]]
 
 TILE_SIZES = [16, 64, 80, 96, 128, 176, 192]
 
@@ -106,7 +113,7 @@ def problem_for(variant, **case):
     )
 
 
-def sweep(variant):
+def sweep(variant, **options):
     # There is no shrinking, since each step of it would compile a new shape.
     @hypothesis.seed(seed_of(variant))
     @hypothesis.settings(
@@ -119,7 +126,7 @@ def sweep(variant):
     )
     @hypothesis.given(cases(variant))
     def check(case):
-        assert_accurate(problem_for(variant, **case))
+        assert_accurate(problem_for(variant, **case, **options))
 
     check()
 
@@ -129,8 +136,19 @@ def test_16_bit_variants(backend, variant):
     sweep(variant)
 
 
-@pytest.mark.parametrize("variant", CPU_VARIANTS, ids=str)
-def test_wide_variants(on_cpu, variant):
+@pytest.mark.parametrize("variant", FLOAT32_VARIANTS, ids=str)
+def test_float32_variants_at_the_highest_precision(backend, variant):
+    sweep(variant, precision="highest")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", FLOAT32_VARIANTS, ids=str)
+def test_float32_variants_at_the_default_precision(variant):
+    sweep(variant)
+
+
+@pytest.mark.parametrize("variant", FLOAT64_VARIANTS, ids=str)
+def test_float64_variants(on_cpu, variant):
     sweep(variant)
 
 

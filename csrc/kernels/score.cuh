@@ -57,7 +57,7 @@ template <class Config, bool kTransposed, int kCols>
 class Scorer {
   using Tile = Fragment<kCols>;
   static constexpr bool kHasCap = Config::kHasCap, kHasSlopes = Config::kHasSlopes;
-  static constexpr bool kIsExact = Config::Element::kIsExact;
+  static constexpr bool kIsFloat32 = Config::Element::kTerms > 1;
   static constexpr bool kAdds = Config::Bias::kIsPresent || kHasSlopes;
 
  public:
@@ -133,7 +133,7 @@ class Scorer {
   JF_INLINE void to_product_gradients(Tile& d_scores) const {
     if constexpr (kHasCap) {
       JF_UNROLL for (int i = 0; i < d_scores.kSize; ++i)
-        d_scores[i] *= kIsExact ? tanh_slopes_[i] : packed_tanh_slopes_[i];
+        d_scores[i] *= kIsFloat32 ? tanh_slopes_[i] : packed_tanh_slopes_[i];
     }
   }
 
@@ -149,7 +149,7 @@ class Scorer {
 
   JF_INLINE void squash(Tile& tile) {
     const float inner =
-        kIsExact ? scale_ / problem_.soft_cap : __fdividef(scale_, problem_.soft_cap);
+        kIsFloat32 ? scale_ / problem_.soft_cap : __fdividef(scale_, problem_.soft_cap);
     JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
       tile[i] = Config::kExactCap ? tanhf(tile[i] * inner) : fast_tanh(tile[i] * inner);
       tanh_slopes_[i] = fmaf(-tile[i], tile[i], 1.f);
@@ -162,7 +162,7 @@ class Scorer {
   TileNote note_;
   int diagonal_;  // position - key at the tile's corner
   FragmentBits visible_, kept_;
-  // The backward has no registers to spare, so only exact elements keep all the bits.
+  // The backward has no registers to spare, so only float32 calls keep all the bits.
   Tile tanh_slopes_;
   PackedFragment<Float16, kCols> packed_tanh_slopes_;
 };
