@@ -1,12 +1,12 @@
 """Turns checked options into the operands of one call, and picks its route."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxflash import _gradients, _patterns, _sequences, _tangents
+from jaxflash import _gradients, _patterns, _primitives, _sequences, _sharding, _tangents
 from jaxflash._operands import Operands, Sides
 from jaxflash._options import Options, StaticOptions
 from jaxflash._tiled import passes
@@ -26,6 +26,32 @@ def call(
     is_packed: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Gives the output and the log-sum-exp, in one layout. `arrays` are q, k and v, batched."""
+    describe = partial(
+        assemble, static=static, heads_first=heads_first, is_ragged=is_ragged, is_packed=is_packed
+    )
+    operands, variant = _sharding.automatically(describe, arrays, queries, keys, options)
+    placement = None
+    if mesh := _sharding.explicit_mesh((arrays, queries, keys, options)):
+        placement = _sharding.Placement.of(mesh, arrays, variant)
+        operands = placement.operands(operands, variant)
+    out, lse = _attend(variant, _sharding.vary_alike(operands), static)
+    lse = lse if heads_first else lse.swapaxes(1, 2)
+    if placement:
+        return placement.result(out, variant), placement.result(lse, variant)
+    return out, lse
+
+
+def assemble(
+    arrays: list[jax.Array],
+    queries: _sequences.Axis,
+    keys: _sequences.Axis,
+    options: Options,
+    static: StaticOptions,
+    *,
+    heads_first: bool,
+    is_ragged: bool,
+    is_packed: bool = False,
+) -> tuple[Operands, Variant]:
     query, key, value = arrays
     layout = Variant(heads_first)
     sizes = Sizes.of(layout, *arrays)
@@ -62,15 +88,16 @@ def call(
     sides = jax.tree.map(place, sides._replace(patterns=mask.operands))
     table = _sequences.table(queries, keys, offset, mask.windows, is_packed)[:, None, None]
     sides = sides._replace(sequences=table[None] if is_packed else table[:, None])
-    out, lse = _attend(variant, vary_alike(Operands(query, key, value, sides)), static)
-    return out, lse if heads_first else lse.swapaxes(1, 2)
+    return Operands(query, key, value, sides), variant
 
 
 def _attend(
     variant: Variant, operands: Operands, static: StaticOptions
 ) -> tuple[jax.Array, jax.Array]:
     if static.is_tiled:
-        out, stats = _gradients.name_results(*passes.forward(operands, variant))
+        results = _sharding.automatically(partial(passes.forward, variant=variant), operands)
+        types = _primitives.forward_types(jax.tree.map(jax.typeof, operands), variant)
+        out, stats = _gradients.name_results(*_sharding.reshard_like(results, types))
         return out, _gradients.log_sum_exp(stats)
     return (_tangents.attend if static.forward_mode else _gradients.attend)(variant, operands)
 
@@ -98,17 +125,3 @@ def _score_sides(
         sinks=per_head(options.sinks),
         seeds=seeds,
     )
-
-
-def vary_alike(operands: Any) -> Any:
-    """For shard_map. The cast's transpose is the sum that a replicated operand's gradient needs."""
-
-    def varying(x: jax.Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    def widen(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(union - varying(x)))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    union = frozenset().union(*map(varying, jax.tree.leaves(operands)))
-    return jax.tree.map(widen, operands)

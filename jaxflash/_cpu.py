@@ -1,12 +1,13 @@
 """Custom calls to the C++ kernels. csrc/cpu/handlers.h describes their operands."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxflash import _native  # type: ignore[attr-defined]
+from jaxflash import _custom_call, _native  # type: ignore[attr-defined]
+from jaxflash._custom_call import BufferType
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
 from jaxflash._variant import Partition, Sizes, Variant, accumulator_dtype
 
@@ -15,10 +16,8 @@ _VERSION = np.int64(1)  # of the calls' operands and attributes, which exported 
 # In the order of call.h's PatternKind.
 _PATTERN_KINDS = "Both", "Either", "Diagonals", "Prefix", "Chunks", "Segments", "Blocks", "Bits"
 
-_NOT_WANTED = jax.ShapeDtypeStruct((0,), np.float32)
-
 for _name, _handler in _native.cpu_handlers.items():
-    jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
+    _custom_call.register(_name, _handler, "cpu")
 
 
 def _attributes(variant: Variant) -> dict[str, Any]:
@@ -34,49 +33,57 @@ def _attributes(variant: Variant) -> dict[str, Any]:
     )
 
 
+def _divided_axes(types: list[BufferType]) -> np.ndarray:
+    return np.array([-1 if axis is None else axis for x in types for axis in x.divided_axes], "i4")
+
+
 def _call(
-    name: str,
-    results: list[Any],
-    leading: Outcome | tuple[()],
-    operands: Operands,
-    **attributes: Any,
-) -> list[jax.Array]:
-    *arrays, (*sides, patterns) = operands
-    sides, patterns = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (sides, patterns))
-    given = *leading, *arrays, *sides, *patterns
-    buffers = [jnp.zeros(0, np.float32) if x is None else x for x in given]
-    return list(jax.ffi.ffi_call(name, results)(*buffers, **attributes))
-
-
-def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    name: str, arguments: Any, types: Any, results: dict[str, BufferType], **attributes: Any
+) -> dict[str, jax.Array]:
+    """`arguments` and their `types` are pytrees, whose fields give the buffers their names."""
+    paths, leaves = zip(*jax.tree.leaves_with_path(types), strict=True)
+    names = [[key.name for key in path if hasattr(key, "name")][-1] for path in paths]
+    arrays = _custom_call.call(
+        name,
+        jax.tree.leaves(arguments),
+        [*leaves, *results.values()],
+        argument_names=" ".join(names),
+        argument_axes=_divided_axes([*leaves]),
+        result_names=" ".join(results),
+        result_axes=_divided_axes([*results.values()]),
+        **attributes,
+    )
+    return dict(zip(results, arrays, strict=True))
 
 
 def forward(operands: Operands, variant: Variant, partition: Partition) -> list[jax.Array]:
     query, key, value, _ = operands
     sizes = Sizes.of(variant, query, key, value)
-    results = [
-        jax.ShapeDtypeStruct((*query.shape[:-1], sizes.value_dim), query.dtype),
-        jax.ShapeDtypeStruct(sizes.stats_shape, accumulator_dtype(query.dtype)),
-    ]
-    return _call("jaxflash_cpu_forward", results, (), operands, **_attributes(variant))
+    types, _ = _custom_call.argument_types(operands, None, variant, partition)
+    results = dict(
+        out=replace(types.query, shape=(*query.shape[:-1], sizes.value_dim)),
+        stats=BufferType(sizes.stats_shape, accumulator_dtype(query.dtype), -3, partition.groups),
+    )
+    found = _call("jaxflash_cpu_forward", operands, types, results, **_attributes(variant))
+    return [found["out"], found["stats"]]
 
 
 def backward(
     operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
 ) -> Gradients:
-    query, key, value, sides = operands
-    wide = accumulator_dtype(query.dtype)
-    results = [
-        jax.ShapeDtypeStruct(query.shape, wide if wanted.scale else query.dtype),
-        _like(key),
-        _like(value),
-        _like(sides.bias[:, 0]) if wanted.bias else _NOT_WANTED,
-        jax.ShapeDtypeStruct(outcome.stats.shape[:-1], wide) if wanted.slopes else _NOT_WANTED,
-    ]
-    attributes = _attributes(variant) | {"raw_dq": wanted.scale}
-    dq, dk, dv, d_bias, d_slopes_by_row = _call(
-        "jaxflash_cpu_backward", results, outcome, operands, **attributes
+    types = _custom_call.argument_types(operands, outcome, variant, partition)
+    query, key, value, sides = types[0]
+    batch_shape, wide = query.shape[:-3], accumulator_dtype(query.dtype)
+    results = dict(
+        dq=replace(query, dtype=wide) if wanted.scale else query,
+        dk=replace(key, shape=batch_shape + key.shape[-3:]),
+        dv=replace(value, shape=batch_shape + value.shape[-3:]),
     )
-    d_slopes = d_slopes_by_row.sum(-1) if wanted.slopes else None
-    return Gradients(dq, dk, dv, d_bias if wanted.bias else None, d_slopes)
+    if wanted.bias:
+        results["d_bias"] = replace(sides.bias, shape=wanted.bias_shape(batch_shape, sides.bias))
+    if wanted.slopes:
+        results["d_slopes"] = BufferType(outcome.stats.shape[:-1], wide, -2, partition.groups)
+    attributes = _attributes(variant) | {"raw_dq": wanted.scale}
+    found = _call("jaxflash_cpu_backward", (operands, outcome), types, results, **attributes)
+    d_slopes = found["d_slopes"].sum(-1) if wanted.slopes else None
+    return Gradients(found["dq"], found["dk"], found["dv"], found.get("d_bias"), d_slopes)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jaxflash import _lowering, _primitives
+from jaxflash import _primitives
 from jaxflash._operands import Operands, Outcome, Sides, Wanted
 from jaxflash._variant import Variant
 
@@ -59,11 +59,11 @@ def _backward(variant: Variant, saved: Any, cotangents: Any) -> tuple[Operands]:
 
 def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Needs) -> Operands:
     """The operands' gradients, or None, for any batch axes. Second derivatives run through it."""
-    query, _, _, sides = operands
+    query, key, value, sides = operands
     wanted = needs.from_kernels
     if wanted.bias:
-        bias = _lowering.spread_side(sides.bias, query.shape[:-3])
-        operands = operands._replace(sides=sides._replace(bias=bias))
+        own_axes = [axis for axis, size in enumerate(sides.bias.shape[:-4]) if size != 1]
+        wanted = wanted._replace(bias_axes=max(own_axes, default=-1) + 1)
     dq, dk, dv, d_bias, d_slopes = _primitives.backward(operands, outcome, variant, wanted)
     d_sides = jax.tree.map(lambda _: None, sides)
     if wanted.bias:
@@ -79,11 +79,11 @@ def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Nee
         )
     if needs.sinks:
         d_sides = d_sides._replace(sinks=sink_gradient(sides.sinks, outcome, variant))
-    return Operands(dq, dk, dv, d_sides)
+    return Operands(dq, _sum_like(dk, key), _sum_like(dv, value), d_sides)
 
 
-def _sum_like(terms: jax.Array, side: jax.Array) -> jax.Array:
-    shared = [axis for axis, size in enumerate(side.shape) if size != terms.shape[axis]]
+def _sum_like(terms: jax.Array, operand: jax.Array) -> jax.Array:
+    shared = [axis for axis, size in enumerate(operand.shape) if size != terms.shape[axis]]
     return terms.sum(shared, keepdims=True) if shared else terms
 
 

@@ -1,11 +1,15 @@
-"""From a primitive to a back end's call, which sees one batch axis and no empty one.
+"""From a primitive to a back end's call on each device.
 
 A back end is a module with two functions:
 
-  forward(operands, variant) -> out, stats
-  backward(operands, outcome, variant, wanted) -> Gradients
+  forward(operands, variant, partition) -> out, stats
+  backward(operands, outcome, variant, partition, wanted) -> Gradients
+
+No axis of their operands is empty. Key, value and sides may have size 1 along batch axes, in the
+patterns that side.h's Sharing describes. The gradients of key and value have the whole batch.
 """
 
+import itertools
 import math
 from types import ModuleType
 from typing import Any
@@ -14,41 +18,57 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from jaxflash import _cpu
+from jaxflash import _cpu, _sharding
 from jaxflash._cuda import calls as _cuda
 from jaxflash._operands import Operands
-from jaxflash._variant import Partition, Variant
+from jaxflash._variant import Partition, Sizes, Variant
 
 BACK_ENDS: dict[str, ModuleType] = {"cpu": _cpu, "cuda": _cuda}
 
 
-def spread_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
-    """Runs of examples can share an entry, so only broadcast axes before a full one are copied."""
-    spanned = max((axis + 1 for axis, size in enumerate(side.shape[:-3]) if size > 1), default=0)
-    return jnp.broadcast_to(side, examples[:spanned] + side.shape[spanned:])
+def _automatic_devices(ctx: Any) -> int:
+    """How many devices XLA may still spread one shard of the call over."""
+    context, mesh = ctx.module_context.axis_context, ctx.avals_in[0].sharding.mesh
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        devices = math.prod(size for name, size in sizes if name not in context.manual_axes)
+    else:
+        devices = context.num_devices
+    return max(devices // math.prod(mesh.shape[name] for name in mesh.explicit_axes), 1)
 
 
-def _flatten_side(side: jax.Array, examples: tuple[int, ...]) -> jax.Array:
-    side = spread_side(side, examples)
-    return side.reshape(math.prod(side.shape[:-4]), *side.shape[-4:])
+def _partition(sizes: Sizes, devices: int) -> Partition:
+    heads = sizes.kv_heads if sizes.kv_heads > 1 else sizes.heads
+    groups = tuple(math.gcd(size, devices) for size in (*sizes.batch_shape, heads))
+    parts = min(math.prod(groups), devices)
+    return Partition(parts, groups) if parts > 1 else Partition()
+
+
+def _limit_sharing(x: jax.Array, examples: tuple[int, ...]) -> jax.Array:
+    """Copies `x` along the axes before its last two runs of own axes. That takes nested vmaps."""
+    axes = [axis for axis, size in enumerate(examples) if size > 1]
+    runs = itertools.groupby(axes, lambda axis: x.shape[axis] > 1)
+    own_starts = [next(run) for is_own, run in runs if is_own]
+    whole = own_starts[-2] if len(own_starts) > 1 else 0
+    return jnp.broadcast_to(x, (*examples[:whole], *x.shape[whole:]))
 
 
 def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, **rest: Any) -> Any:
-    def lowered(*leaves: jax.Array) -> list[jax.Array]:
-        (*arrays, sides), *outcome = tree.unflatten(leaves)
-        if arrays[0].size == 0:  # keys never are empty
-            return [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out]
-        batch_shape = arrays[0].shape[:-3]
-        arrays, outcome = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[len(batch_shape) :]), (arrays, outcome)
-        )
-        sides = jax.tree.map(lambda x: _flatten_side(x, (*batch_shape, variant.sequences)), sides)
-        if "wanted" in rest and rest["wanted"].bias:
-            rest["wanted"] = rest["wanted"]._replace(bias_axes=int(len(sides.bias) > 1))
-        results = function(Operands._make([*arrays, sides]), *outcome, variant, Partition(), **rest)
-        pairs = zip(jax.tree.leaves(results), ctx.avals_out, strict=True)
-        return [x.reshape(like.shape) for x, like in pairs]
+    if ctx.avals_in[0].size == 0:  # the query; keys are empty only if it is
+        zeros = mlir.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
+        return zeros(ctx, *values)
+    devices = _automatic_devices(ctx)
 
+    def on_shard(*leaves: jax.Array) -> list[jax.Array]:
+        (query, key, value, sides), *outcome = tree.unflatten(leaves)
+        sizes = Sizes.of(variant, query, key, value)
+        examples = *sizes.batch_shape, variant.sequences
+        key, value = (_limit_sharing(x, sizes.batch_shape) for x in (key, value))
+        sides = jax.tree.map(lambda x: _limit_sharing(x, examples), sides)
+        operands, partition = Operands(query, key, value, sides), _partition(sizes, devices)
+        return jax.tree.leaves(function(operands, *outcome, variant, partition, **rest))
+
+    lowered = _sharding.on_each_shard(on_shard, ctx.avals_in, ctx.avals_out)
     return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)
 
 

@@ -99,9 +99,11 @@ def _as_int32_ids(pair: list[jax.Array]) -> list[jax.Array]:
     """Ids too wide for int32 are replaced with their ranks, since a cast could make two equal."""
     if all(np.can_cast(ids.dtype, np.int32) for ids in pair):
         return [ids.astype(jnp.int32) for ids in pair]
-    wide = [ids.astype(jax.dtypes.canonicalize_dtype(np.uint64)) for ids in pair]
-    ordered = jnp.sort(jnp.concatenate([ids.ravel() for ids in wide]))
+    batch, wide_dtype = max(map(len, pair)), jax.dtypes.canonicalize_dtype(np.uint64)
+    # Each example is ranked by itself, so that a sharded batch stays where it is.
+    wide = [jnp.broadcast_to(ids.astype(wide_dtype), (batch, ids.shape[1])) for ids in pair]
+    ordered = jnp.sort(jnp.concatenate(wide, 1))
     return [
-        jnp.where(ids < 0, -1, jnp.searchsorted(ordered, x).astype(jnp.int32))
+        jnp.where(ids < 0, -1, jax.vmap(jnp.searchsorted)(ordered, x).astype(jnp.int32))
         for ids, x in zip(pair, wide, strict=True)
     ]

@@ -1,7 +1,7 @@
 """The forward and backward primitives, with their shape and batching rules.
 
-Operands have any number of leading batch axes, and vmap prepends one.
-_tangents.py has the JVP rules.
+Operands have any number of leading batch axes, and vmap prepends one. Along it, an unmapped key,
+value or side has size 1. _tangents.py has the JVP rules.
 
   forward:  (Operands,) -> out, stats
   backward: (Operands, Outcome) -> Gradients
@@ -9,7 +9,7 @@ _tangents.py has the JVP rules.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import Primitive
@@ -19,6 +19,9 @@ from jax.sharding import PartitionSpec
 from jaxflash import _lowering
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
 from jaxflash._variant import Sizes, Variant, accumulator_dtype
+
+# Given a tree of the operands' indices and the unmapped ones, picks those that vmap need not copy.
+FindShared: TypeAlias = Callable[[Any, set[int]], set[int]]
 
 
 # Results update an operand's type, which keeps its mesh and its varying axes.
@@ -33,57 +36,65 @@ def _per_head_type(query: Any, variant: Variant, *inner: int) -> Any:
     )
 
 
-def _forward_types(*types: Any, tree: Any, variant: Variant) -> list[Any]:
-    ((query, key, value, _),) = tree.unflatten(types)
+def _with_batch_of(query: Any, x: Any, axes: int) -> Any:
+    spec = PartitionSpec(*tuple(query.sharding.spec)[:axes], *tuple(x.sharding.spec)[axes:])
+    shape = *query.shape[:axes], *x.shape[axes:]
+    return query.update(shape=shape, dtype=x.dtype, sharding=query.sharding.update(spec=spec))
+
+
+def forward_types(operands: Operands, variant: Variant) -> list[Any]:
+    query, key, value, _ = operands
     sizes = Sizes.of(variant, query, key, value)
     out = query.update(shape=(*query.shape[:-1], sizes.value_dim), weak_type=False)
     return [out, _per_head_type(query, variant, sizes.query_length, 2)]
+
+
+def _forward_types(*types: Any, tree: Any, variant: Variant) -> list[Any]:
+    return forward_types(tree.unflatten(types)[0], variant)
 
 
 def _backward_types(*types: Any, tree: Any, variant: Variant, wanted: Wanted) -> list[Any]:
     (query, key, value, sides), _ = tree.unflatten(types)
     gradients = Gradients(
         query.update(dtype=accumulator_dtype(query.dtype)) if wanted.scale else query,
-        key,
-        value,
-        sides.bias if wanted.bias else None,
+        _with_batch_of(query, key, query.ndim - 3),
+        _with_batch_of(query, value, query.ndim - 3),
+        _with_batch_of(query, sides.bias, wanted.bias_axes) if wanted.bias else None,
         _per_head_type(query, variant) if wanted.slopes else None,
     )
     return jax.tree.leaves(gradients)
 
 
-def _broadcasting_sides(indices: Any, wanted: Wanted | None = None, **params: Any) -> list[int]:
-    """Side operands broadcast, but for a bias whose gradient each item needs for itself."""
-    sides = indices[0].sides
-    return jax.tree.leaves(sides._replace(bias=None) if wanted and wanted.bias else sides)
+def _shared_operands(indices: Any, unmapped: set[int]) -> set[int]:
+    return unmapped & {*jax.tree.leaves(indices[0]._replace(query=None))}
 
 
 def _batch(
     primitive: Primitive,
-    find_broadcasting: Callable[..., list[int]],
+    find_shared: FindShared,
     axis: Any,
     leaves: Sequence[Any],
     dims: Sequence[Any],
     **params: Any,
 ) -> tuple[list[Any], list[int | None]]:
-    if all(dim is None for dim in dims):
+    unmapped = {index for index, dim in enumerate(dims) if dim is None}
+    if len(unmapped) == len(dims):
         results = primitive.bind(*leaves, **params)
         return results, [None] * len(results)
-    broadcasting = find_broadcasting(params["tree"].unflatten(range(len(leaves))), **params)
+    shared = find_shared(params["tree"].unflatten(range(len(leaves))), unmapped)
     leaves = [
         x[None]
-        if dim is None and index in broadcasting
+        if index in shared
         else batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
         for index, (x, dim) in enumerate(zip(leaves, dims, strict=True))
     ]
+    if (wanted := params.get("wanted")) and wanted.bias:
+        params["wanted"] = wanted._replace(bias_axes=wanted.bias_axes + 1)
     results = primitive.bind(*leaves, **params)
     return results, [0] * len(results)
 
 
-def define(
-    name: str, types: Callable[..., Any], find_broadcasting: Callable[..., list[int]]
-) -> Primitive:
-    """`find_broadcasting` picks, from a tree of the operands' indices, those vmap need not copy."""
+def define(name: str, types: Callable[..., Any], find_shared: FindShared) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
@@ -97,12 +108,12 @@ def define(
             return compiled(tuple(params.items()), *leaves)
 
     primitive.def_impl(run_eagerly)
-    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive, find_broadcasting)
+    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive, find_shared)
     return primitive
 
 
 def _define_fused(name: str, types: Callable[..., Any], lower: Callable[..., Any]) -> Primitive:
-    primitive = define(name, types, _broadcasting_sides)
+    primitive = define(name, types, _shared_operands)
     mlir.register_lowering(primitive, _lowering.refuse_platform)
     for platform, back_end in _lowering.BACK_ENDS.items():
         mlir.register_lowering(primitive, partial(lower, back_end), platform=platform)

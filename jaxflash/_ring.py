@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxflash import _checks, _masks, _options, _ring_schedule, _values
-from jaxflash._call import vary_alike
+from jaxflash import _checks, _masks, _options, _ring_schedule, _sharding, _values
 from jaxflash._ring_blocks import Keys, Queries, Shared, swap_rows
 from jaxflash._ring_passes import Ring, attend
 from jaxflash._variant import Sizes, Variant, accumulator_dtype
@@ -143,7 +142,7 @@ def _ring_attention(arrays: list[jax.Array], ids: list[Any], shared: Shared, rin
     rows, wide = arrays[0].shape[:-1], accumulator_dtype(arrays[0].dtype)
     scale, slopes, sinks = jax.tree.map(lambda x: x.astype(wide), shared[:3])
     shared = shared._replace(scale=scale, slopes=slopes, sinks=sinks)
-    arrays, ids, shared, _ = vary_alike((arrays, ids, shared, schedule.position()))
+    arrays, ids, shared, _ = _sharding.vary_alike((arrays, ids, shared, schedule.position()))
 
     length_axis = Variant(heads_first).length_axis
     query, key, value = (schedule.deal(_values.with_rank(x, 4), length_axis) for x in arrays)

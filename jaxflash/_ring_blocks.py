@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash import _masks, _patterns, _sequences
-from jaxflash._operands import Operands, Sides
-from jaxflash._options import StaticOptions
+from jaxflash import _call, _masks, _sequences
+from jaxflash._operands import Operands
+from jaxflash._options import Options, StaticOptions
 from jaxflash._values import as_position
 from jaxflash._variant import Sizes, Variant, accumulator_dtype
 
@@ -47,33 +47,18 @@ class Block(NamedTuple):
         """What the primitives take, with positions and lengths counted from the block's corner."""
         (query, query_ids), query_start, (key, value, key_ids), key_start = self
         sizes = Sizes.of(Variant(heads_first), query, key, value)
-        offset = as_position(shared.offset + query_start - key_start).reshape(-1)
-        segments = None if query_ids is None else _masks.Segments(query_ids, key_ids, "segment_ids")
-        pattern = _patterns.split(segments, offset)
-        table = _sequences.table(
+        offset = as_position(shared.offset + query_start - key_start)
+        ids = [] if query_ids is None else [_masks.Segments(query_ids, key_ids, "segment_ids")]
+        mask = _masks.all_of([*shared.windows, *ids])
+        return _call.assemble(
+            [query, key, value],
             _axis(sizes.query_length, shared.query_lengths, query_start),
             _axis(sizes.key_length, shared.key_lengths, key_start),
-            offset,
-            shared.windows,
-            is_packed=False,
-        )
-        sides = Sides(
-            scale=shared.scale.reshape(1, 1, 1, 1),
-            sequences=table[:, None, None],
-            slopes=None if shared.slopes is None else shared.slopes.reshape(1, -1, 1, 1),
-            patterns=pattern.operands,
-        )
-        variant = Variant(
+            Options(shared.scale, offset, mask, None, shared.slopes, sinks=None, dropout_rng=None),
+            static._replace(return_residual=True),  # the merge needs it to be exact
             heads_first=heads_first,
-            reproducible=static.reproducible,
-            returns_residual=True,  # the merge needs it to be exact
-            soft_cap=static.soft_cap,
-            pattern=pattern.nodes,
-            is_banded=bool(shared.windows),
             is_ragged=shared.query_lengths is not None or shared.key_lengths is not None,
-            is_windowed=any(window.left is not None for window in shared.windows),
         )
-        return Operands(query, key, value, jax.tree.map(lambda x: x[:, None], sides)), variant
 
 
 def _axis(tokens: int, lengths: jax.Array | None, start: jax.Array) -> _sequences.Axis:

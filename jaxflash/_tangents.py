@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxflash import _gradients, _primitives
+from jaxflash import _gradients, _primitives, _sharding
 from jaxflash._operands import Operands, Outcome, Wanted
 from jaxflash._tiled import passes
 from jaxflash._variant import Variant
@@ -62,7 +62,9 @@ def _tiled_jvp(
     primitive: Primitive, tiled: Callable[..., Any], primals: Any, tangents: Any, **params: Any
 ) -> tuple[Any, Any]:
     results = primitive.bind(*primals, **params)
-    return results, _push_forward(partial(tiled, **params), primals, _nonzero(tangents))
+    push = partial(_push_forward, partial(tiled, **params))
+    moves = _sharding.automatically(push, primals, _nonzero(tangents))
+    return results, _sharding.reshard_like(moves, [*map(jax.typeof, results)])
 
 
 def _forward_jvp(primals: Any, tangents: Any, *, tree: Any, variant: Variant) -> tuple[Any, Any]:
@@ -76,13 +78,13 @@ def _tangent_types(*types: Any, tree: Any, variant: Variant) -> list[Any]:
     return list(tree.unflatten(types)[1])
 
 
-def _still_sides(indices: Any, **params: Any) -> list[int]:
-    """Under vmap, a side that has a tangent must keep that tangent's shape."""
+def _shared_with_tangents(indices: Any, unmapped: set[int]) -> set[int]:
+    """An operand and its tangent must keep one shape."""
     operands, _, tangents = indices
-    pairs = zip(
-        jax.tree.leaves(operands.sides), _aligned(operands.sides, tangents.sides), strict=True
-    )
-    return [side for side, tangent in pairs if tangent is None]
+    operands, tangents = operands._replace(query=None), tangents._replace(query=None)
+    pairs = zip(jax.tree.leaves(operands), _aligned(operands, tangents), strict=True)
+    groups = ({*pair} - {None} for pair in pairs)
+    return set().union(*(group for group in groups if group <= unmapped))
 
 
 def _transpose(cotangents: Any, *leaves: Any, tree: Any, variant: Variant) -> list[Any]:
@@ -98,8 +100,15 @@ def _transpose(cotangents: Any, *leaves: Any, tree: Any, variant: Variant) -> li
     return [None] * (len(leaves) - len(linear)) + linear
 
 
-_tangent_p = _primitives.define("jaxflash_tangent", _tangent_types, _still_sides)
-mlir.register_lowering(_tangent_p, mlir.lower_fun(_tiled_tangent, multiple_results=True))
+def _lower_tangent(ctx: Any, *values: Any, **params: Any) -> Any:
+    lowered = _sharding.on_each_shard(
+        partial(_tiled_tangent, **params), ctx.avals_in, ctx.avals_out
+    )
+    return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)
+
+
+_tangent_p = _primitives.define("jaxflash_tangent", _tangent_types, _shared_with_tangents)
+mlir.register_lowering(_tangent_p, _lower_tangent)
 ad.primitive_transposes[_tangent_p] = _transpose
 ad.primitive_jvps[_tangent_p] = partial(_tiled_jvp, _tangent_p, _tiled_tangent)
 ad.primitive_jvps[_primitives.forward_p] = _forward_jvp

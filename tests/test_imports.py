@@ -11,8 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 MODULES = """
-_variant _operands _values _checks _masks masks _options _patterns _sequences _custom_call
-_plan _jit.wgmma
+_variant _operands _values _checks _masks masks _options _patterns _sequences _sharding
+_custom_call _plan _jit.wgmma
 _jit.source _jit.nvrtc _jit.cache _jit.build _cuda.device _cuda.launch_list _cuda.params
 _cuda.tile_table _cuda.forward _cuda.backward _cuda.bias_gradient _cuda.calls _cpu _lowering
 _primitives _gradients _tiled.schedule _tiled.pattern _tiled.dropout _tiled.block _tiled.loop

@@ -1,5 +1,6 @@
 # No file gets -m flags: simd/target.h says how the wider instruction sets are turned on, and why.
 add_library(jaxflash_cpu STATIC
+  buffers.cc
   handlers.cc
   isa.cc
   operands.cc

@@ -18,6 +18,7 @@ struct Tensor {
   Dtype dtype;
   int channels;
   int64_t batch_stride, position_stride, head_stride;
+  Sharing sharing = {1, 1, 1};  // which only keys, values and the bias gradient use
 
   int64_t offset(int64_t batch, int position, int64_t head) const {
     return batch * batch_stride + position * position_stride + head * head_stride;
@@ -80,7 +81,7 @@ struct BackwardCall {
   Inputs inputs;
   Tensor out, stats, d_out, d_lse;
   Tensor dq, dk, dv;
-  Tensor d_bias;    // (entry, row, head, column) of the bias
+  Tensor d_bias;    // (entry, row, head, column). An entry sums one run of examples.
   Tensor d_slopes;  // each row's share
   bool raw_dq;
 };

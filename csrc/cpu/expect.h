@@ -1,4 +1,4 @@
-// Checks of single buffers. They throw std::invalid_argument.
+// Checks of single arrays. They throw std::invalid_argument.
 #pragma once
 
 #include <algorithm>
@@ -6,10 +6,9 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 
+#include "cpu/buffers.h"
 #include "cpu/call.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxflash::cpu {
 
@@ -27,39 +26,58 @@ std::string shape_text(const Sizes& sizes) {
   return "(" + text + ")";
 }
 
-inline bool is_absent(xla::ffi::AnyBuffer buffer) { return buffer.element_count() == 0; }
-
-inline void expect(std::string_view name, xla::ffi::AnyBuffer buffer, xla::ffi::DataType type,
-                   std::initializer_list<int64_t> shape) {
-  if (buffer.element_type() != type) {
-    refuse("`", name, "` has dtype ", buffer.element_type(), ", but must have ", type, ".");
+inline void expect(const Array& array, xla::ffi::DataType type, Extents shape,
+                   std::initializer_list<int64_t> last_axes) {
+  if (array.type != type) {
+    refuse("`", array.name, "` has dtype ", array.type, ", but must have ", type, ".");
   }
-  const auto actual = buffer.dimensions();
-  if (!std::equal(actual.begin(), actual.end(), shape.begin(), shape.end())) {
-    refuse("`", name, "` has shape ", shape_text(actual), ", but must have ", shape_text(shape),
-           ".");
+  shape.insert(shape.end(), last_axes);
+  if (array.shape != shape) {
+    refuse("`", array.name, "` has shape ", shape_text(array.shape), ", but must have ",
+           shape_text(shape), ".");
   }
 }
 
 // Sizes are counted in ints, hence their limit.
-inline void expect_four_axes(std::string_view name, xla::ffi::AnyBuffer buffer) {
-  const auto shape = buffer.dimensions();
-  if (shape.size() != 4 || is_absent(buffer)) {
-    refuse("`", name, "` has shape ", shape_text(shape), ", but must have 4 axes, none empty.");
+inline void expect_axes(const Array& array, size_t rank) {
+  const Extents& shape = array.shape;
+  if (shape.size() != rank) {
+    refuse("`", array.name, "` has shape ", shape_text(shape), ", but must have ", rank, " axes.");
   }
   if (*std::max_element(shape.begin(), shape.end()) > kMaxLength) {
-    refuse("`", name, "` has shape ", shape_text(shape), ", but no size may exceed ", kMaxLength,
-           ".");
+    refuse("`", array.name, "` has shape ", shape_text(shape), ", but no size may exceed ",
+           kMaxLength, ".");
   }
 }
 
-inline Dtype kernel_dtype(std::string_view name, xla::ffi::DataType type) {
+// All but the last three, of an array that passed expect_axes.
+inline Extents leading_axes(const Array& array) {
+  return {array.shape.begin(), array.shape.end() - 3};
+}
+
+// `examples` has the full size of each leading axis, and their product fits an int.
+inline Sharing check_sharing(const Array& array, const Extents& examples) {
+  int runs[4] = {1, 1, 1, 1}, run = 0;  // the array has the even ones
+  for (size_t axis = 0; axis < examples.size(); ++axis) {
+    const bool is_shared = array.shape[axis] != examples[axis];
+    if (examples[axis] > 1 && is_shared != (run % 2 == 1)) ++run;
+    if (run == 4 || (is_shared && array.shape[axis] != 1)) {
+      refuse("`", array.name, "` has shape ", shape_text(array.shape),
+             ", which cannot be shared by ", shape_text(examples), " examples.");
+    }
+    runs[run] *= examples[axis];
+  }
+  return {runs[1] * runs[2] * runs[3], runs[2], runs[3]};
+}
+
+inline Dtype kernel_dtype(const Array& array) {
   using xla::ffi::DataType;
-  if (type == DataType::F16) return Dtype::kFloat16;
-  if (type == DataType::BF16) return Dtype::kBfloat16;
-  if (type == DataType::F32) return Dtype::kFloat32;
-  if (type == DataType::F64) return Dtype::kFloat64;
-  refuse("`", name, "` has dtype ", type, ", but must be float16, bfloat16, float32 or float64.");
+  if (array.type == DataType::F16) return Dtype::kFloat16;
+  if (array.type == DataType::BF16) return Dtype::kBfloat16;
+  if (array.type == DataType::F32) return Dtype::kFloat32;
+  if (array.type == DataType::F64) return Dtype::kFloat64;
+  refuse("`", array.name, "` has dtype ", array.type,
+         ", but must be float16, bfloat16, float32 or float64.");
 }
 
 }  // namespace jaxflash::cpu

@@ -5,7 +5,9 @@
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
+#include "cpu/buffers.h"
 #include "cpu/expect.h"
 #include "cpu/isa.h"
 #include "cpu/operands.h"
@@ -16,8 +18,7 @@ namespace jaxflash::cpu {
 namespace {
 
 namespace ffi = xla::ffi;
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<Buffer>;
+using Integers = ffi::Span<const int32_t>;
 
 constexpr int64_t kVersion = 1;
 
@@ -43,119 +44,107 @@ ffi::Error report_failure(const Action& action) {
   }
 }
 
-template <class Call, class Schedule>
+template <class Call, class Schedule, class Work>
 void run(void (*kernel)(const Call&, const Schedule&, TaskQueue&), const Call& call,
-         ffi::ThreadPool& pool) {
-  const Schedule schedule(call.inputs, std::max<int>(pool.num_threads(), 1));
+         const Work& work, ffi::ThreadPool& pool) {
+  const Schedule schedule(work, std::max<int>(pool.num_threads(), 1));
   TaskQueue queue(schedule.workload());
   run_in_parallel(pool, schedule.workload().threads, [&] { kernel(call, schedule, queue); });
 }
 
-// The operands that both calls end with, and the attributes that they share.
-class Common {
+class Attributes {
  public:
-  Common(ffi::RemainingArgs arguments, ffi::Dictionary attributes)
-      : arguments_(arguments), attributes_(attributes) {
-    check_version(attribute<int64_t>("version"));
+  explicit Attributes(ffi::Dictionary values) : values_(values) {
+    check_version(get<int64_t>("version"));
   }
 
   template <class T>
-  T attribute(std::string_view name) const {
-    const auto value = attributes_.get<T>(name);
+  T get(std::string_view name) const {
+    const auto value = values_.get<T>(name);
     if (!value.has_value()) refuse("the attribute `", name, "` is missing or of the wrong type.");
     return *value;
   }
 
-  Operands operands() const {
-    return {buffer(0), buffer(1), buffer(2), attribute<bool>("heads_first")};
-  }
-
-  Inputs inputs() const {
-    SideBuffers sides{buffer(3), buffer(4), buffer(5), buffer(6), buffer(7), buffer(8), {}};
-    for (size_t index = 9; index < arguments_.size(); ++index)
-      sides.patterns.push_back(buffer(index));
-    const SideAttributes options{
-        attribute<ffi::Span<const int32_t>>("pattern"), attribute<double>("soft_cap"),
-        attribute<uint32_t>("dropout_threshold"), attribute<double>("dropout_gain")};
-    Inputs inputs = operands().inputs(attribute<int64_t>("sequences"));
-    inputs.sides = check_sides(inputs.shape, inputs.query.dtype, sides, options);
-    return inputs;
-  }
-
  private:
-  Buffer buffer(size_t index) const {
-    const auto value = arguments_.get<Buffer>(index);
-    if (!value.has_value()) refuse("the call has too few operands.");
-    return *value;
-  }
-
-  ffi::RemainingArgs arguments_;
-  ffi::Dictionary attributes_;
+  ffi::Dictionary values_;
 };
 
-ffi::Error forward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Dictionary attributes,
-                   Result out, Result stats) {
+ffi::AnyBuffer buffer_of(ffi::AnyBuffer argument) { return argument; }
+ffi::AnyBuffer buffer_of(ffi::Result<ffi::AnyBuffer> result) { return *result; }
+
+template <class List>
+Buffers read_buffers(List list, std::string_view names, Integers divided_axes) {
+  std::vector<ffi::AnyBuffer> buffers;
+  for (size_t index = 0; index < list.size(); ++index) {
+    const auto buffer = list.template get<ffi::AnyBuffer>(index);
+    if (!buffer.has_value()) refuse("the call takes and gives only arrays.");
+    buffers.push_back(buffer_of(*buffer));
+  }
+  return {buffers, names, divided_axes};
+}
+
+// What both calls have, checked.
+struct Common {
+  Common(ffi::RemainingArgs given, ffi::RemainingRets wanted, ffi::Dictionary values)
+      : attributes(values),
+        arguments(read_buffers(given, attributes.get<std::string_view>("argument_names"),
+                               attributes.get<Integers>("argument_axes"))),
+        results(read_buffers(wanted, attributes.get<std::string_view>("result_names"),
+                             attributes.get<Integers>("result_axes"))),
+        operands(arguments, attributes.get<bool>("heads_first")),
+        inputs(operands.inputs(attributes.get<int64_t>("sequences"))) {
+    const SideAttributes options{
+        attributes.get<Integers>("pattern"), attributes.get<double>("soft_cap"),
+        attributes.get<uint32_t>("dropout_threshold"), attributes.get<double>("dropout_gain")};
+    inputs.sides = check_sides(inputs, operands.batch_shape(), arguments, options);
+  }
+
+  Attributes attributes;
+  Buffers arguments, results;
+  Operands operands;
+  Inputs inputs;
+};
+
+ffi::Error forward(ffi::ThreadPool pool, ffi::RemainingArgs given, ffi::RemainingRets wanted,
+                   ffi::Dictionary values) {
   return report_failure([&] {
-    const Common common(arguments, attributes);
-    const Operands operands = common.operands();
-    const ForwardCall call{common.inputs(), operands.like_out("out", *out), operands.stats(*stats)};
-    run(best_kernels().forward, call, pool);
+    const auto [attributes, arguments, results, operands, inputs] = Common(given, wanted, values);
+    const ForwardCall call{inputs, operands.like_out(results.get("out")),
+                           operands.stats(results.get("stats"))};
+    results.zero_spare_copies();
+    run(best_kernels().forward, call, call.inputs, pool);
   });
 }
 
-ffi::Error backward(ffi::ThreadPool pool, Buffer out, Buffer stats, Buffer d_out, Buffer d_lse,
-                    ffi::RemainingArgs arguments, ffi::Dictionary attributes, Result dq, Result dk,
-                    Result dv, Result d_bias, Result d_slopes) {
+ffi::Error backward(ffi::ThreadPool pool, ffi::RemainingArgs given, ffi::RemainingRets wanted,
+                    ffi::Dictionary values) {
   return report_failure([&] {
-    const Common common(arguments, attributes);
-    const Operands operands = common.operands();
-    const Inputs inputs = common.inputs();
-    const bool raw_dq = common.attribute<bool>("raw_dq");
-    const BackwardCall call{inputs,
-                            operands.like_out("out", out),
-                            operands.stats(stats),
-                            operands.like_out("d_out", d_out),
-                            operands.per_row("d_lse", d_lse),
-                            operands.like_query("dq", *dq, /*is_real=*/raw_dq),
-                            operands.like_key("dk", *dk),
-                            operands.like_value("dv", *dv),
-                            check_bias_gradient(inputs, *d_bias),
-                            operands.per_row("d_slopes", *d_slopes),
-                            raw_dq};
-    run(best_kernels().backward, call, pool);
-    if (call.d_bias.data) run(best_kernels().bias_gradient, call, pool);
+    const auto [attributes, arguments, results, operands, inputs] = Common(given, wanted, values);
+    const bool raw_dq = attributes.get<bool>("raw_dq");
+    const BackwardCall call{
+        inputs,
+        operands.like_out(arguments.get("out")),
+        operands.stats(arguments.get("stats")),
+        operands.like_out(arguments.get("d_out")),
+        operands.per_row(arguments.find("d_lse")),
+        operands.like_query(results.get("dq"), /*is_real=*/raw_dq),
+        operands.like_key(results.get("dk")),
+        operands.like_value(results.get("dv")),
+        check_bias_gradient(inputs, operands.batch_shape(), arguments, results.find("d_bias")),
+        operands.per_row(results.find("d_slopes")),
+        raw_dq};
+    results.zero_spare_copies();
+    run(best_kernels().backward, call, call.inputs, pool);
+    if (call.d_bias.data) run(best_kernels().bias_gradient, call, call, pool);
   });
 }
 
-auto bind_forward() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .RemainingArgs()
-      .Attrs()
-      .Ret<Buffer>()   // out
-      .Ret<Buffer>();  // stats
-}
-
-auto bind_backward() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<Buffer>()  // out
-      .Arg<Buffer>()  // stats
-      .Arg<Buffer>()  // d_out
-      .Arg<Buffer>()  // d_lse
-      .RemainingArgs()
-      .Attrs()
-      .Ret<Buffer>()   // dq
-      .Ret<Buffer>()   // dk
-      .Ret<Buffer>()   // dv
-      .Ret<Buffer>()   // d_bias
-      .Ret<Buffer>();  // d_slopes
+auto bind() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
 }
 
 }  // namespace
 }  // namespace jaxflash::cpu
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxflashCpuForward, jaxflash::cpu::forward,
-                              jaxflash::cpu::bind_forward());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxflashCpuBackward, jaxflash::cpu::backward,
-                              jaxflash::cpu::bind_backward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxflashCpuForward, jaxflash::cpu::forward, jaxflash::cpu::bind());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxflashCpuBackward, jaxflash::cpu::backward, jaxflash::cpu::bind());

@@ -1,23 +1,28 @@
 // The XLA FFI handlers of the CPU back end.
 //
-// Real is float64 for float64 inputs, and float32 otherwise. With heads_first, the arrays of rank 4
-// other than stats have their two middle axes swapped.
+// B stands for one or more batch axes. Real is float64 for float64 inputs, and float32 otherwise.
+// With heads_first, heads come before length in the arrays on the left.
 //
-//   query, dq    (B, T, N, D)         stats            (B, N, T, 2), Real: max, log(sum(exp(s -
-//   max))) key, dk      (B, S, K, D)         d_lse, d_slopes  (B, N, T), Real value, dv    (B, S,
-//   K, Dv)        d_bias           like the bias out, d_out   (B, T, N, Dv)
+//   query, dq    (B, T, N, D)     stats            (B, N, T, 2), Real: max, log(sum(exp(s - max)))
+//   key, dk      (B, S, K, D)     d_lse, d_slopes  (B, N, T), Real
+//   value, dv    (B, S, K, Dv)    d_bias           like the bias, with leading batch axes whole
+//   out, d_out   (B, T, N, Dv)
 //
-// The inputs are (query, key, value, scale, sequences, bias, slopes, sinks, seeds, patterns...),
-// whose side operands are laid out as side.h says. An empty array stands for an option that is off,
-// a cotangent that is zero or a gradient that is not wanted.
+// The inputs are query, key, value and the sides: scale, sequences, bias, slopes, sinks, seeds and
+// any number of patterns, each (B, sequences, heads, rows, cols). All but the query may be shared
+// along batch axes, as side.h says. Left out are an option that is off, a d_lse that is zero and a
+// gradient that is not wanted.
+//
+// The attributes argument_names, argument_axes, result_names and result_axes say which buffer is
+// which: see buffers.h.
 #pragma once
 
 #include "xla/ffi/api/ffi.h"
 
-// (inputs...) -> (out, stats)
-// Attributes: version, heads_first, sequences, and those of sides.h.
+// inputs -> out, stats
+// More attributes: version, heads_first, sequences, and those of sides.h.
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxflashCpuForward);
 
-// (out, stats, d_out, d_lse, inputs...) -> (dq, dk, dv, d_bias, d_slopes)
+// inputs, out, stats, d_out, d_lse -> dq, dk, dv, d_bias, d_slopes
 // Attributes: the forward's, and raw_dq, which leaves dq in Real and not multiplied by the scale.
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxflashCpuBackward);

@@ -4,21 +4,29 @@
 
 namespace jaxflash::cpu {
 
-Operands::Operands(Buffer query, Buffer key, Buffer value, bool heads_first)
-    : query_(query), key_(key), value_(value), heads_first_(heads_first) {
-  const int length_axis = heads_first ? 2 : 1, head_axis = heads_first ? 1 : 2;
-  expect_four_axes("query", query);
-  expect_four_axes("key", key);
-  expect_four_axes("value", value);
-  element_ = query.element_type();
+Operands::Operands(const Buffers& arguments, bool heads_first)
+    : query_(arguments.get("query")),
+      key_(arguments.get("key")),
+      value_(arguments.get("value")),
+      heads_first_(heads_first) {
+  const size_t rank = std::max<size_t>(query_.shape.size(), 4);
+  const size_t length_axis = rank - (heads_first ? 2 : 3), head_axis = rank - (heads_first ? 3 : 2);
+  for (const Array* array : {&query_, &key_, &value_}) expect_axes(*array, rank);
+  element_ = query_.type;
   real_ = element_ == DataType::F64 ? DataType::F64 : DataType::F32;
-  batch_size_ = query.dimensions()[0];
-  query_heads_ = query.dimensions()[head_axis];
-  key_heads_ = key.dimensions()[head_axis];
-  query_length_ = query.dimensions()[length_axis];
-  key_length_ = key.dimensions()[length_axis];
-  key_channels_ = query.dimensions()[3];
-  value_channels_ = value.dimensions()[3];
+  batch_shape_ = leading_axes(query_);
+  int64_t batch_size = 1;
+  for (int64_t size : batch_shape_) batch_size *= size;
+  if (batch_size > kMaxLength) {
+    refuse("`query` has ", batch_size, " examples, but may have at most ", kMaxLength, ".");
+  }
+  batch_size_ = batch_size;
+  query_heads_ = query_.shape[head_axis];
+  key_heads_ = key_.shape[head_axis];
+  query_length_ = query_.shape[length_axis];
+  key_length_ = key_.shape[length_axis];
+  key_channels_ = query_.shape.back();
+  value_channels_ = value_.shape.back();
   if (query_heads_ % key_heads_ != 0) {
     refuse("`key` has ", key_heads_, " heads, which does not divide the ", query_heads_,
            " heads of `query`.");
@@ -32,47 +40,56 @@ Inputs Operands::inputs(int64_t sequences) const {
   }
   return {{batch_size_, static_cast<int>(sequences), key_heads_, query_heads_ / key_heads_,
            query_length_, key_length_},
-          like_query("query", query_),
-          like_key("key", key_),
-          like_value("value", value_),
+          like_query(query_),
+          shared_keys(key_, key_channels_),
+          shared_keys(value_, value_channels_),
           /*sides=*/{}};
 }
 
-Tensor Operands::like_query(std::string_view name, Buffer buffer, bool is_real) const {
-  return tensor(name, buffer, is_real ? real_ : element_, query_length_, query_heads_,
+Tensor Operands::like_query(const Array& array, bool is_real) const {
+  return tensor(array, batch_shape_, is_real ? real_ : element_, query_length_, query_heads_,
                 key_channels_, heads_first_);
 }
 
-Tensor Operands::like_key(std::string_view name, Buffer buffer) const {
-  return tensor(name, buffer, element_, key_length_, key_heads_, key_channels_, heads_first_);
+Tensor Operands::like_key(const Array& array) const {
+  return tensor(array, batch_shape_, element_, key_length_, key_heads_, key_channels_,
+                heads_first_);
 }
 
-Tensor Operands::like_value(std::string_view name, Buffer buffer) const {
-  return tensor(name, buffer, element_, key_length_, key_heads_, value_channels_, heads_first_);
+Tensor Operands::like_value(const Array& array) const {
+  return tensor(array, batch_shape_, element_, key_length_, key_heads_, value_channels_,
+                heads_first_);
 }
 
-Tensor Operands::like_out(std::string_view name, Buffer buffer) const {
-  return tensor(name, buffer, element_, query_length_, query_heads_, value_channels_, heads_first_);
+Tensor Operands::like_out(const Array& array) const {
+  return tensor(array, batch_shape_, element_, query_length_, query_heads_, value_channels_,
+                heads_first_);
 }
 
-Tensor Operands::stats(Buffer buffer) const {
-  return tensor("stats", buffer, real_, query_length_, query_heads_, 2, /*heads_first=*/true);
+Tensor Operands::stats(const Array& array) const {
+  return tensor(array, batch_shape_, real_, query_length_, query_heads_, 2, /*heads_first=*/true);
 }
 
-Tensor Operands::per_row(std::string_view name, Buffer buffer) const {
-  if (is_absent(buffer)) return {};
-  expect(name, buffer, real_, {batch_size_, query_heads_, query_length_});
-  return {
-      buffer.untyped_data(), kernel_dtype(name, real_), 1, int64_t{query_heads_} * query_length_, 1,
-      query_length_};
+Tensor Operands::per_row(const std::optional<Array>& array) const {
+  if (!array) return {};
+  expect(*array, real_, batch_shape_, {query_heads_, query_length_});
+  const int64_t rows = int64_t{query_heads_} * query_length_;
+  return {array->data, kernel_dtype(*array), 1, rows, 1, query_length_};
 }
 
-Tensor Operands::tensor(std::string_view name, Buffer buffer, DataType type, int64_t length,
-                        int64_t heads, int channels, bool heads_first) const {
-  expect(name, buffer, type,
-         {batch_size_, heads_first ? heads : length, heads_first ? length : heads, channels});
-  return {buffer.untyped_data(),
-          kernel_dtype(name, type),
+Tensor Operands::shared_keys(const Array& array, int channels) const {
+  Tensor keys =
+      tensor(array, leading_axes(array), element_, key_length_, key_heads_, channels, heads_first_);
+  keys.sharing = check_sharing(array, batch_shape_);
+  return keys;
+}
+
+Tensor Operands::tensor(const Array& array, const Extents& batch_shape, DataType type,
+                        int64_t length, int64_t heads, int channels, bool heads_first) const {
+  expect(array, type, batch_shape,
+         {heads_first ? heads : length, heads_first ? length : heads, channels});
+  return {array.data,
+          kernel_dtype(array),
           channels,
           length * heads * channels,
           heads_first ? channels : heads * channels,

@@ -1,39 +1,41 @@
 // Checks query, key, value and the arrays shaped after them, and describes them for the kernels.
 #pragma once
 
-#include <string_view>
+#include <optional>
 
+#include "cpu/buffers.h"
 #include "cpu/call.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxflash::cpu {
 
 // Takes the sizes of a call from its query, key and value. Every method throws
-// std::invalid_argument for a buffer whose shape or dtype does not fit them.
+// std::invalid_argument for an array whose shape or dtype does not fit them.
 class Operands {
  public:
-  using Buffer = xla::ffi::AnyBuffer;
+  Operands(const Buffers& arguments, bool heads_first);
 
-  Operands(Buffer query, Buffer key, Buffer value, bool heads_first);
-
+  const Extents& batch_shape() const { return batch_shape_; }
   Inputs inputs(int64_t sequences) const;  // without their sides
 
-  Tensor like_query(std::string_view name, Buffer buffer, bool is_real = false) const;
-  Tensor like_key(std::string_view name, Buffer buffer) const;
-  Tensor like_value(std::string_view name, Buffer buffer) const;
-  Tensor like_out(std::string_view name, Buffer buffer) const;
-  Tensor stats(Buffer buffer) const;
-  Tensor per_row(std::string_view name, Buffer buffer) const;  // which may be absent
+  // These have the whole batch.
+  Tensor like_query(const Array& array, bool is_real = false) const;
+  Tensor like_key(const Array& array) const;
+  Tensor like_value(const Array& array) const;
+  Tensor like_out(const Array& array) const;
+  Tensor stats(const Array& array) const;
+  Tensor per_row(const std::optional<Array>& array) const;
 
  private:
   using DataType = xla::ffi::DataType;
 
-  Tensor tensor(std::string_view name, Buffer buffer, DataType type, int64_t length, int64_t heads,
-                int channels, bool heads_first) const;
+  Tensor shared_keys(const Array& array, int channels) const;
+  Tensor tensor(const Array& array, const Extents& batch_shape, DataType type, int64_t length,
+                int64_t heads, int channels, bool heads_first) const;
 
-  Buffer query_, key_, value_;
+  Array query_, key_, value_;
   bool heads_first_;
   DataType element_, real_;
+  Extents batch_shape_;
   int batch_size_, query_heads_, key_heads_;
   int query_length_, key_length_, key_channels_, value_channels_;
 };

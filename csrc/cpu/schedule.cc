@@ -148,11 +148,11 @@ void BackwardSchedule::split(const std::vector<ProblemId>& problems, int threads
   }
 }
 
-BiasSchedule::BiasSchedule(const Inputs& inputs, int threads) : shape_(inputs.shape) {
+BiasSchedule::BiasSchedule(const BackwardCall& call, int threads) : shape_(call.inputs.shape) {
   // The size of a task can change the order of its sums, so it must not follow the real number.
   constexpr int kAssumedThreads = 16;
-  const Side& bias = inputs.sides.bias;
-  const int64_t matrices = int64_t{shape_.examples() / bias.sharing.outer_examples} *
+  const Side& bias = call.inputs.sides.bias;
+  const int64_t matrices = int64_t{shape_.examples() / call.d_bias.sharing.outer_examples} *
                            lesser(bias.heads, shape_.key_heads);
   const int64_t tiles = matrices *
                         (bias.rows == 1 ? 1 : divide_up(shape_.rows(bias.rows), kTileRows)) *
@@ -165,7 +165,7 @@ BiasSchedule::BiasSchedule(const Inputs& inputs, int threads) : shape_(inputs.sh
   keys_per_task_ = bias.cols == 1 ? shape_.key_length : key_tiles * kTileKeys;
   const int64_t tasks = matrices * ceil_div(shape_.query_length, queries_per_task_) *
                         ceil_div(shape_.key_length, keys_per_task_);
-  const double cost = forward_cost(inputs);
+  const double cost = forward_cost(call.inputs);
   workload_ = share_out(tasks, cost, useful_threads(cost, threads));
 }
 

@@ -75,8 +75,8 @@ class BackwardSchedule {
   Workload workload_;
 };
 
-// A rectangle of one entry of the bias, and all the scores that it is added to. Along an axis that
-// the bias broadcasts, a task takes everything.
+// A rectangle of one entry of the bias gradient, and all the scores that it is added to. Along an
+// axis that the bias broadcasts, a task takes everything.
 struct BiasTask {
   int entry;
   Span key_heads, queries, keys;
@@ -84,7 +84,7 @@ struct BiasTask {
 
 class BiasSchedule {
  public:
-  BiasSchedule(const Inputs& inputs, int threads);
+  BiasSchedule(const BackwardCall& call, int threads);
 
   Workload workload() const { return workload_; }
   BiasTask task(int64_t index) const;

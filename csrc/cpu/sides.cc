@@ -1,45 +1,52 @@
 #include "cpu/sides.h"
 
+#include <functional>
+
 #include "cpu/expect.h"
 #include "kernels/pattern.h"
 
 namespace jaxflash::cpu {
 namespace {
 
-using xla::ffi::AnyBuffer;
 using xla::ffi::DataType;
 
 constexpr int kAnySize = 0;
 constexpr size_t kNodeFields = 3;
 constexpr size_t kMaxPatternOperands = 64;  // which bounds the depth of recursion
 
-Side check_side(const Shape& shape, std::string_view name, AnyBuffer buffer, DataType type,
-                int rows = 1, int cols = 1) {
-  expect_four_axes(name, buffer);
-  const auto sizes = buffer.dimensions();
-  const int entries = sizes[0], heads = sizes[1] == 1 ? 1 : shape.heads();
-  if (rows == kAnySize) rows = sizes[2];
-  if (cols == kAnySize) cols = sizes[3];
-  expect(name, buffer, type, {entries, heads, rows, cols});
-  if (shape.examples() % entries != 0) {
-    refuse("`", name, "` has ", entries, " entries, which does not divide the ", shape.examples(),
-           " sequences of the call.");
+// The sizes that a side has, where it is not shared.
+struct FullSide {
+  FullSide(const Shape& shape, const Extents& batch_shape) : shape(shape), examples(batch_shape) {
+    examples.push_back(shape.sequences);
   }
-  return {buffer.untyped_data(), {shape.examples() / entries, 1, 1}, heads, rows, cols};
+
+  const Shape& shape;
+  Extents examples;
+};
+
+Side check_side(const FullSide& full, const Array& array, DataType type, int rows = 1,
+                int cols = 1) {
+  expect_axes(array, full.examples.size() + 3);
+  const auto last = array.shape.end();
+  const int heads = last[-3] == 1 ? 1 : full.shape.heads();
+  if (rows == kAnySize) rows = last[-2];
+  if (cols == kAnySize) cols = last[-1];
+  expect(array, type, leading_axes(array), {heads, rows, cols});
+  return {array.data, check_sharing(array, full.examples), heads, rows, cols};
 }
 
-Side check_option(const Shape& shape, std::string_view name, AnyBuffer buffer, DataType type) {
-  return is_absent(buffer) ? Side{} : check_side(shape, name, buffer, type);
+Side check_option(const FullSide& full, const std::optional<Array>& array, DataType type) {
+  return array ? check_side(full, *array, type) : Side{};
 }
 
-Side check_bias(const Shape& shape, AnyBuffer buffer, DataType real) {
-  if (is_absent(buffer)) return {};
-  expect_four_axes("bias", buffer);
-  const DataType own = buffer.element_type();
+Side check_bias(const FullSide& full, const std::optional<Array>& bias, DataType real) {
+  if (!bias) return {};
+  expect_axes(*bias, full.examples.size() + 3);
+  const DataType own = bias->type;
   const bool widens = real == DataType::F32 && (own == DataType::F16 || own == DataType::BF16);
-  return check_side(shape, "bias", buffer, widens ? own : real,
-                    buffer.dimensions()[2] == 1 ? 1 : shape.query_length,
-                    buffer.dimensions()[3] == 1 ? 1 : shape.key_length);
+  const auto last = bias->shape.end();
+  return check_side(full, *bias, widens ? own : real, last[-2] == 1 ? 1 : full.shape.query_length,
+                    last[-1] == 1 ? 1 : full.shape.key_length);
 }
 
 // Sequences that lie end to end and fill the arrays write every result exactly once.
@@ -70,12 +77,12 @@ void check_table(const Shape& shape, const Sides& sides) {
   }
 }
 
-Side check_pattern_operand(const Shape& shape, const PatternNode& node, AnyBuffer buffer) {
+Side check_pattern_operand(const FullSide& full, const PatternNode& node, const Array& array) {
   const auto check = [&](DataType type, int rows, int cols, int sizes = 0) {
     if (std::any_of(node.sizes, node.sizes + sizes, [](int n) { return n < 1 || n > kMaxShift; })) {
       refuse("a size in `pattern` does not lie between 1 and ", kMaxShift, ".");
     }
-    return check_side(shape, "pattern", buffer, type, rows, cols);
+    return check_side(full, array, type, rows, cols);
   };
   switch (node.kind) {
     case PatternKind::kDiagonals:
@@ -95,8 +102,8 @@ Side check_pattern_operand(const Shape& shape, const PatternNode& node, AnyBuffe
   }
 }
 
-std::vector<PatternNode> check_pattern(const Shape& shape, xla::ffi::Span<const int32_t> program,
-                                       const std::vector<AnyBuffer>& operands) {
+std::vector<PatternNode> check_pattern(const FullSide& full, xla::ffi::Span<const int32_t> program,
+                                       const std::vector<Array>& operands) {
   const auto require = [](bool holds) {
     if (holds) return;
     refuse(
@@ -116,7 +123,7 @@ std::vector<PatternNode> check_pattern(const Shape& shape, xla::ffi::Span<const 
       uncombined.resize(uncombined.size() - 2);
     } else {
       require(operand != operands.end());
-      node.operand = check_pattern_operand(shape, node, *operand++);
+      node.operand = check_pattern_operand(full, node, *operand++);
     }
     uncombined.push_back(nodes.size());
     nodes.push_back(node);
@@ -127,38 +134,46 @@ std::vector<PatternNode> check_pattern(const Shape& shape, xla::ffi::Span<const 
 
 }  // namespace
 
-Sides check_sides(const Shape& shape, Dtype element, const SideBuffers& buffers,
+Sides check_sides(const Inputs& inputs, const Extents& batch_shape, const Buffers& arguments,
                   const SideAttributes& attributes) {
-  const DataType real = element == Dtype::kFloat64 ? DataType::F64 : DataType::F32;
-  const Sides sides{
-      check_side(shape, "scale", buffers.scale, real),
-      check_side(shape, "sequences", buffers.sequences, DataType::S32, 1,
-                 sizeof(Sequence) / sizeof(int)),
-      check_bias(shape, buffers.bias, real),
-      check_option(shape, "slopes", buffers.slopes, real),
-      check_option(shape, "sinks", buffers.sinks, real),
-      check_option(shape, "seeds", buffers.seeds, DataType::U32),
-      is_absent(buffers.bias) ? element : kernel_dtype("bias", buffers.bias.element_type()),
-      check_pattern(shape, attributes.pattern, buffers.patterns),
-      attributes.soft_cap,
-      attributes.dropout_threshold,
-      attributes.dropout_gain};
+  const FullSide full(inputs.shape, batch_shape);
+  const DataType real = inputs.query.dtype == Dtype::kFloat64 ? DataType::F64 : DataType::F32;
+  const std::optional<Array> bias = arguments.find("bias");
+  const Sides sides{check_side(full, arguments.get("scale"), real),
+                    check_side(full, arguments.get("sequences"), DataType::S32, 1,
+                               sizeof(Sequence) / sizeof(int)),
+                    check_bias(full, bias, real),
+                    check_option(full, arguments.find("slopes"), real),
+                    check_option(full, arguments.find("sinks"), real),
+                    check_option(full, arguments.find("seeds"), DataType::U32),
+                    bias ? kernel_dtype(*bias) : inputs.query.dtype,
+                    check_pattern(full, attributes.pattern, arguments.all("patterns")),
+                    attributes.soft_cap,
+                    attributes.dropout_threshold,
+                    attributes.dropout_gain};
   if (sides.scale.heads != 1 || sides.sequences.heads != 1) {
     refuse("`scale` and `sequences` must be the same for all heads.");
   }
-  check_table(shape, sides);
+  check_table(inputs.shape, sides);
   return sides;
 }
 
-Tensor check_bias_gradient(const Inputs& inputs, AnyBuffer buffer) {
-  if (is_absent(buffer)) return {};
-  const Side& bias = inputs.sides.bias;
-  const Dtype dtype = kernel_dtype("d_bias", buffer.element_type());
-  if (!bias.data || dtype != inputs.sides.bias_dtype) refuse("`d_bias` needs a bias of its dtype.");
-  expect("d_bias", buffer, buffer.element_type(),
-         {inputs.shape.examples() / bias.sharing.outer_examples, bias.heads, bias.rows, bias.cols});
-  const int64_t matrix = int64_t{bias.rows} * bias.cols;
-  return {buffer.untyped_data(), dtype, bias.cols, bias.heads * matrix, bias.cols, matrix};
+Tensor check_bias_gradient(const Inputs& inputs, const Extents& batch_shape,
+                           const Buffers& arguments, const std::optional<Array>& d_bias) {
+  if (!d_bias) return {};
+  const Array bias = arguments.get("bias");
+  const Side& side = inputs.sides.bias;
+  const FullSide full(inputs.shape, batch_shape);
+  const Side sums = check_side(full, *d_bias, bias.type, side.rows, side.cols);
+  const bool covers_bias =
+      std::equal(bias.shape.begin(), bias.shape.end(), d_bias->shape.begin(), std::less_equal());
+  if (!covers_bias || sums.heads != side.heads || sums.sharing.inner_entries != 1) {
+    refuse("`d_bias` has shape ", shape_text(d_bias->shape), ", but must have the bias's, ",
+           shape_text(bias.shape), ", with any number of leading batch axes whole.");
+  }
+  const int64_t matrix = int64_t{side.rows} * side.cols;
+  return {d_bias->data, kernel_dtype(bias), side.cols, side.heads * matrix, side.cols,
+          matrix,       sums.sharing};
 }
 
 }  // namespace jaxflash::cpu

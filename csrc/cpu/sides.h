@@ -1,17 +1,12 @@
 // Checks the side operands, so that nothing they hold can lead the kernels out of bounds.
 #pragma once
 
-#include <vector>
+#include <optional>
 
+#include "cpu/buffers.h"
 #include "cpu/call.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxflash::cpu {
-
-struct SideBuffers {
-  xla::ffi::AnyBuffer scale, sequences, bias, slopes, sinks, seeds;
-  std::vector<xla::ffi::AnyBuffer> patterns;
-};
 
 struct SideAttributes {
   xla::ffi::Span<const int32_t> pattern;  // for each node, its PatternKind and two sizes
@@ -21,8 +16,9 @@ struct SideAttributes {
 };
 
 // Both throw std::invalid_argument.
-Sides check_sides(const Shape& shape, Dtype element, const SideBuffers& buffers,
+Sides check_sides(const Inputs& inputs, const Extents& batch_shape, const Buffers& arguments,
                   const SideAttributes& attributes);
-Tensor check_bias_gradient(const Inputs& inputs, xla::ffi::AnyBuffer buffer);
+Tensor check_bias_gradient(const Inputs& inputs, const Extents& batch_shape,
+                           const Buffers& arguments, const std::optional<Array>& d_bias);
 
 }  // namespace jaxflash::cpu

@@ -25,7 +25,7 @@ def map_blocks(
     """
     if operands.query.ndim == 3:
         return _map_element(function, operands, variant, per_query)
-    # A side that the batch shares stays one array.
+    # An operand that the batch shares stays one array.
     batch = operands.query.shape[0]
     axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, operands)
     operands = jax.tree.map(lambda x: x if x.shape[0] == batch else x[0], operands)

@@ -58,7 +58,11 @@ def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wan
     slopes = None
     if wanted.slopes:
         slopes = jnp.broadcast_to(sides.slopes[..., 0, :, 0, 0], sizes.stats_shape[:-2])
-    moving = Gradients(query, key, value, sides.bias if wanted.bias else None, slopes)
+    key, value = (jnp.broadcast_to(x, sizes.batch_shape + x.shape[-3:]) for x in (key, value))
+    bias = None
+    if wanted.bias:
+        bias = jnp.broadcast_to(sides.bias, wanted.bias_shape(sizes.batch_shape, sides.bias))
+    moving = Gradients(query, key, value, bias, slopes)
     if query.size == 0:
         return jax.tree.map(jnp.zeros_like, moving)
     row_terms = _row_terms(outcome, variant)

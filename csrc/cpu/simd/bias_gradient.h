@@ -25,9 +25,10 @@ class BiasGradient {
   void run(const BiasTask& task) {
     const Span own_rows = task.queries.overlap({0, bias_.rows});
     totals_.clear(int64_t{own_rows.size()} * heads_);
-    for (int n = 0; n < bias_.sharing.outer_examples; ++n) {
+    const int examples = call_.d_bias.sharing.outer_examples;
+    for (int n = 0; n < examples; ++n) {
       for (int key_head = task.key_heads.begin; key_head < task.key_heads.end; ++key_head) {
-        add_problem(task, {task.entry * bias_.sharing.outer_examples + n, key_head});
+        add_problem(task, {task.entry * examples + n, key_head});
       }
     }
 

@@ -141,7 +141,7 @@ class Problem {
   }
 
   int64_t key_offset(const Tensor& tensor, int key) const {
-    return tensor.offset(batch_, sequence_.key_start + key, key_head_);
+    return tensor.offset(tensor.sharing.entry(batch_), sequence_.key_start + key, key_head_);
   }
 
   const Sides& sides_;
