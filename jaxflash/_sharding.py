@@ -58,6 +58,19 @@ def reshard_like(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.
     ]
 
 
+def lead_like(x: Any, like: jax.Array) -> Any:
+    """Shards the first axis of `x` as that of `like`, which vmap asks of explicit axes."""
+    mesh = explicit_mesh((like, x))
+    if mesh is None:
+        return x
+    first = jax.typeof(like).sharding.spec[0]
+    rest = (
+        y if {*_names(y)}.isdisjoint(_names(first)) else None
+        for y in tuple(jax.typeof(x).sharding.spec)[1:]
+    )
+    return jax.reshard(x, NamedSharding(mesh, PartitionSpec(first, *rest)))
+
+
 def _names(spec: Any) -> tuple[Any, ...]:
     """The mesh axes in a spec, or in one entry of it."""
     return tuple(jax.tree.leaves(tuple(spec) if isinstance(spec, PartitionSpec) else spec))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash import _checks, _values
+from jaxflash import _checks, _sharding, _values
 from jaxflash._attention import dot_product_attention
 from jaxflash._masks import Mask
 
@@ -95,6 +95,8 @@ def attention_fn(
     if query.ndim <= 4:
         return attend(*operands, *sides, dropout_rng=dropout_rng)
 
+    # Without the custom_vjp, the kernel sums a shared bias's gradient over vmap's items.
+    attend = partial(attend, forward_mode=bias is not None)
     sides = [_values.with_rank(x, query.ndim) if _values.is_array(x) else x for x in sides]
     order = _spanned_axes_first(query.ndim, sides)
     operands = [x.transpose(order) for x in operands]
@@ -148,7 +150,7 @@ def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array, **sides: A
 def _spanned_axes_first(rank: int, sides: list[Any]) -> list[int]:
     """An order of axes in which examples that share a bias or a mask lie together.
 
-    Only then do the kernels read it in place. Where the two disagree, the larger decides.
+    Then the kernels read both in place, however many axes there are. The larger comes first.
     """
     axes = list(range(rank))
     if not any(isinstance(x, Mask) for x in sides):  # whose batch axis must stay the last
@@ -164,21 +166,24 @@ def _over_batch_axes(
     sides: list[Any],
     rng: jax.Array | None,
 ) -> jax.Array:
-    """Removes leading axes until one batch axis is left. `sides` are the bias and the mask."""
+    """Maps leading axes until one batch axis is left. Merging them could gather a sharded one.
+
+    `sides` are the bias and the mask.
+    """
     query = operands[0]
     if query.ndim <= 4:
         return attend(*operands, *sides, dropout_rng=rng)
     recurse = partial(_over_batch_axes, attend, shares_dropout)
 
-    # Merging comes first, since under vmap a shared bias gets a gradient for each item.
-    pair = query.shape[:2]
-    if all(x is None or (_values.is_array(x) and x.shape[:2] in (pair, (1, 1))) for x in sides):
-        operands, sides = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (operands, sides))
-        out = recurse(operands, sides, rng)
-        return out.reshape(pair + out.shape[1:])
+    def is_mapped(x: Any) -> bool:
+        return _values.is_array(x) and len(x) != 1
 
-    side_axes = [0 if _values.is_array(x) and len(x) != 1 else None for x in sides]
-    sides = [x[0] if _values.is_array(x) and len(x) == 1 else x for x in sides]
-    if rng is None or shares_dropout:
-        return jax.vmap(recurse, (0, side_axes, None))(operands, sides, rng)
-    return jax.vmap(recurse, (0, side_axes, 0))(operands, sides, jax.random.split(rng, len(query)))
+    if rng is not None and not shares_dropout:
+        rng = _sharding.lead_like(jax.random.split(rng, len(query)), query)
+    operands = [_sharding.lead_like(x, query) for x in operands]
+    side_axes = [0 if is_mapped(x) else None for x in sides]
+    sides = [
+        _sharding.lead_like(x, query) if is_mapped(x) else x[0] if _values.is_array(x) else x
+        for x in sides
+    ]
+    return jax.vmap(recurse, (0, side_axes, None if shares_dropout else 0))(operands, sides, rng)
