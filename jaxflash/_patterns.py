@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxflash import _masks
 from jaxflash._masks import Mask
@@ -85,11 +84,13 @@ def _segment_groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
         ids = jnp.where(ids < 0, padding, ids).reshape(-1, groups, SEGMENT_GROUP)
         ids = jnp.broadcast_to(ids, (batch, groups, SEGMENT_GROUP))
         hashes = jnp.where(ids < 0, 0, jnp.int32(1) << (ids % 31))
+        while hashes.shape[-1] > 1:  # were ids sharded, no all-reduce could OR them
+            hashes = operator.or_(*jnp.split(hashes, 2, -1))
         summary = [
             jnp.where(ids < 0, np.iinfo(np.int32).max, ids).min(-1),
             ids.min(-1),
             ids.max(-1),
-            lax.reduce_or(hashes, (2,)),
+            hashes[..., 0],
         ]
         columns += [ids, jnp.stack(summary, -1)]
     return jnp.concatenate(columns, -1)[:, None]

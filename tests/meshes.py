@@ -9,12 +9,15 @@ from accuracy import ARRAYS
 from jax import P
 from jax.sharding import AxisType
 
+import jaxflash
+
 KINDS = {
     "automatic": (AxisType.Auto, AxisType.Auto),
     "explicit": (AxisType.Explicit, AxisType.Explicit),
     "mixed": (AxisType.Explicit, AxisType.Auto),
 }
 ROWS = P("batch", None, "heads")
+GATHERS = "all-gather|all-to-all|collective-permute"
 
 
 def make_mesh(kind, shape=(2, 2), devices=None):
@@ -47,11 +50,42 @@ def shardings_of(mesh, arguments, **specs):
 
 def kernel_operands(text):
     """The shapes of the operands of each of our calls in compiled HLO."""
-    calls = re.findall(r'custom_call_target="jaxflash_\w+", operand_layout_constraints=(.*?}})', text)
+    calls = re.findall(
+        r'custom_call_target="jaxflash_\w+", operand_layout_constraints=(.*?}})', text
+    )
     return [[(*map(int, x.split(",")),) for x in re.findall(r"\[([\d,]+)\]", y)] for y in calls]
 
 
 def assert_stays_local(text, query_size, calls=2):
     """No operand is gathered, and each kernel sees a quarter of the queries."""
-    assert not re.search("all-gather|all-to-all|collective-permute", text)
+    assert not re.search(GATHERS, text)
     assert [4 * math.prod(query) for query, *_ in kernel_operands(text)] == [query_size] * calls
+
+
+def assert_a_gradient_compiles_to_local_calls(devices):
+    """Only compiles, so the devices need not be real."""
+
+    def loss(*operands):
+        return jaxflash.dot_product_attention(*operands, is_causal=True).astype(np.float32).sum()
+
+    for kind, shape, key_heads in [
+        ("automatic", (2, 2), 8),
+        ("explicit", (2, 2), 8),
+        ("automatic", (4, 1), 2),
+        ("explicit", (1, 4), 4),
+    ]:
+        mesh = make_mesh(kind, shape, devices)
+        sharding = jax.NamedSharding(mesh, ROWS)
+        operands = [
+            jax.ShapeDtypeStruct((8, 256, heads, 64), "bfloat16", sharding=sharding)
+            for heads in (8, key_heads, key_heads)
+        ]
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            lowered = jax.jit(jax.grad(loss, range(3))).lower(*operands)
+        text = lowered.compile().as_text()
+        assert_stays_local(text, operands[0].size)
+        assert not re.search(r" all-reduce(-start)?\(", text)
+        for query, *_ in kernel_operands(text):
+            batch_groups, head_groups, batch, length, heads, dim = (1, 1, *query)[-6:]
+            local = batch_groups * batch, length, head_groups * heads, dim
+            assert local == sharding.shard_shape(operands[0].shape), (kind, shape)

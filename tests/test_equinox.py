@@ -80,12 +80,14 @@ def test_a_converted_layer_gives_the_same_outputs_and_gradients(mask):
     assert_same(run(ours, *inputs, **options), run(stock, *inputs, **options))
 
 
-def test_it_is_as_accurate_in_bfloat16():
+def test_it_is_as_accurate_in_bfloat16(backend):
     stock = make(Stock, 2, WIDTH, dtype=jnp.bfloat16)
     inputs = normal(3, 3, 12, WIDTH).astype(jnp.bfloat16)
     wide = jax.tree.map(lambda x: x.astype(np.float32) if eqx.is_array(x) else x, (stock, *inputs))
     ours = MultiheadAttention.from_layer(stock)
-    assert_as_accurate(run(ours, *inputs), run(stock, *inputs), run(*wide))
+    with jax.default_matmul_precision("highest"):
+        exact = run(*wide)
+    assert_as_accurate(run(ours, *inputs), run(stock, *inputs), exact)
 
 
 def test_grouped_heads_equal_repeated_heads():

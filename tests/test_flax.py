@@ -53,10 +53,11 @@ def test_linen_gives_the_same_outputs_and_gradients(batch, mask):
     assert_same(run_linen(x, mask, **settings, **OURS), run_linen(x, mask, **settings))
 
 
-def test_linen_is_as_accurate_in_bfloat16():
+def test_linen_is_as_accurate_in_bfloat16(backend):
     x, mask = normal(3, 12, WIDTH), np.tri(12)
     ours = run_linen(x, masks.causal(), dtype=jnp.bfloat16, force_fp32_for_softmax=True, **OURS)
-    assert_as_accurate(ours, run_linen(x, mask, dtype=jnp.bfloat16), run_linen(x, mask))
+    exact = run_linen(x, mask, precision="highest")
+    assert_as_accurate(ours, run_linen(x, mask, dtype=jnp.bfloat16), exact)
 
 
 def test_nnx_gives_the_same_outputs_and_gradients_with_grouped_heads():
@@ -71,10 +72,10 @@ def test_nnx_gives_the_same_outputs_and_gradients_with_grouped_heads():
     assert_same(run(**OURS), run())
 
 
-@pytest.mark.parametrize("flavour", ["linen", "nnx"])
-def test_decoding_token_by_token_equals_one_causal_pass(flavour):
+def decode_and_run_stock(flavour, dtype):
+    """Our outputs token by token, and those of Flax's own attention in one causal pass."""
     x, cache_shape = normal(2, 8, WIDTH), (2, 16, WIDTH)
-    settings = dict(qkv_features=128, use_bias=False)
+    settings = dict(qkv_features=128, use_bias=False, dtype=dtype, precision="highest")
     if flavour == "linen":
         stock = linen.MultiHeadAttention(2, **settings)
         # The flag reaches us at every step, as it does from some releases of NNX.
@@ -90,7 +91,7 @@ def test_decoding_token_by_token_equals_one_causal_pass(flavour):
         stock = nnx.merge(*split_nnx(2, **settings))
         expected = quick_jit(lambda x: stock(x, is_causal=True))(x)
         layer = nnx.merge(*split_nnx(2, **settings, **OURS))
-        layer.init_cache(cache_shape)
+        layer.init_cache(cache_shape, dtype)
         graph, state = nnx.split(layer)
 
         def step(state, token):
@@ -101,7 +102,16 @@ def test_decoding_token_by_token_equals_one_causal_pass(flavour):
     for token in np.split(x, 8, axis=1):
         out, state = step(state, token)
         outputs.append(out)
-    assert_same(np.concatenate(outputs, axis=1), expected)
+    return np.concatenate(outputs, axis=1), np.asarray(expected)
+
+
+@pytest.mark.parametrize("flavour", ["linen", "nnx"])
+def test_decoding_token_by_token_equals_one_causal_pass(backend, flavour):
+    with jax.default_device(jax.devices("cpu")[0]):
+        ours, exact = decode_and_run_stock(flavour, jnp.float32)
+    assert_same(ours, exact)
+    ours, theirs = decode_and_run_stock(flavour, jnp.bfloat16)
+    assert_as_accurate([ours], [theirs], [exact])
 
 
 def test_a_bias_and_a_mask_broadcast_over_different_batch_axes():

@@ -183,6 +183,22 @@ def test_packed_sequences_inside_shard_map():
     assert_same(DERIVATIVES["jvp"], packed, plain(problem), point_of(problem))
 
 
+@pytest.mark.parametrize(
+    ("route", "derivative"), [("default", "grad_of_grad"), ("forward_mode", "jvp")]
+)
+def test_in_float16(backend, route, derivative):
+    """The accuracy rule does not cover these, but a wrong term is far above rounding."""
+    problem = random_problem(2, 20, 4, 64, key_heads=2, is_causal=True, dtype=np.float16)
+    transform, point = DERIVATIVES[derivative], point_of(problem)
+    with jax.enable_x64(False):
+        narrow = {name: getattr(problem, name) for name in point}
+        results = jax.device_get(quick_jit(transform(ours(problem, route)))(narrow))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(quick_jit(transform(plain(problem)))(point))
+    for a, b in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - b) <= 0.01 * np.linalg.norm(b)
+
+
 def test_jvp_needs_forward_mode():
     problem = tiny_problem()
     with pytest.raises(TypeError, match=r"forward-mode autodiff \(jvp\) to a custom_vjp"):

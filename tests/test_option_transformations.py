@@ -39,9 +39,10 @@ def assert_vmap_is_accurate(mapped):
         assert_accurate(problem, {name: x[item] for name, x in results.items()})
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_vmap_over_one_option(on_cpu, option):
-    assert_vmap_is_accurate([option])
+@pytest.mark.parametrize("bit", range(4))
+def test_vmap_over_some_options(on_cpu, bit):
+    """Of any two options, some case maps one and not the other."""
+    assert_vmap_is_accurate([x for number, x in enumerate(OPTIONS, 1) if number >> bit & 1])
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_gradient_of_one_option_alone(on_cpu, option):
     assert_accurate(problem, {GRADIENT_NAMES[option]: np.asarray(gradient)})
 
 
-def test_checkpoint_drops_the_same_scores_again(on_cpu):
+def test_checkpoint_drops_the_same_scores_again(backend):
     problem = problem_with_every_option()
 
     def attention(query, key, value, **options):

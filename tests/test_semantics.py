@@ -1,17 +1,14 @@
 """What a call means and promises, beyond accuracy."""
 
 import functools
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_same_bits, run_jaxflash
+from fresh_process import run_python
 from reference import random_problem
 
 import jaxflash
@@ -114,8 +111,4 @@ for dtype in ("bfloat16", "float16", "float32", "float64"):
 @pytest.mark.parametrize("instructions", ["baseline", "avx2"])
 def test_narrower_cpu_instruction_sets(instructions):
     """The instruction set is chosen once, so each needs a process of its own."""
-    environment = os.environ | {"JAXFLASH_CPU_ISA": instructions, "JAX_PLATFORMS": "cpu"}
-    find_helpers = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
-    command = [sys.executable, "-c", find_helpers + CHECK_EVERY_DTYPE]
-    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
+    run_python(CHECK_EVERY_DTYPE, JAXFLASH_CPU_ISA=instructions, JAX_PLATFORMS="cpu")

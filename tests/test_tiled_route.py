@@ -47,7 +47,7 @@ def test_every_option_and_pattern_with_nan_past_the_lengths():
     assert_accurate(problem, run_jaxflash(tiled(with_nan)))
 
 
-def test_packed_sequences():
+def test_packed_sequences(backend):
     variant = variants("96x96-float16-positions")[0]._replace(sizes=(16, 16))
     problem = replace(
         draw_problem(generator(variant), variant, Shape(6, 2, 150, 140), banded=False, packed=True),
@@ -59,7 +59,8 @@ def test_packed_sequences():
         dropout_broadcast=False,
         spare_rows=(5, 3),
     )
-    assert_accurate(tiled(problem))
+    with jax.default_matmul_precision("highest"):
+        assert_accurate(tiled(problem))
 
 
 def test_nan_stays_within_its_sequence():
@@ -70,7 +71,7 @@ def test_nan_stays_within_its_sequence():
     assert_accurate(Problem(**alone), {name: x[1:2] for name, x in results.items()})
 
 
-def test_a_huge_finite_bias():
+def test_a_huge_finite_bias(backend):
     bias = np.zeros((16, 16), np.float32)
     bias[:, 12:] = bias[5] = np.finfo(np.float32).min
     bias[7] = -1e9

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import assert_accurate
+from compiling import quick_jit
 from reference import exact_attention, random_problem
 
 import jaxflash
@@ -68,7 +69,7 @@ def test_gradient_of_one_operand(backend, argnum):
     def loss(*operands):
         return jnp.sum(attend(*operands)[0] * problem.d_output)
 
-    gradient = jax.jit(jax.grad(loss, argnum))(*arrays_of(problem)[:3])
+    gradient = quick_jit(jax.grad(loss, argnum))(*arrays_of(problem)[:3])
     check(problem, [gradient], [RESULTS[2 + argnum]])
 
 
@@ -79,7 +80,7 @@ def test_gradient_through_the_residual_alone(backend):
     def loss(operands):
         return jnp.sum(attend(*operands)[1] * problem.d_residual)
 
-    check(problem, jax.jit(jax.grad(loss))(arrays_of(problem)[:3]), RESULTS[2:])
+    check(problem, quick_jit(jax.grad(loss))(arrays_of(problem)[:3]), RESULTS[2:])
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.0, -0.1])
@@ -96,7 +97,7 @@ def test_traced_scales_and_offsets_reuse_one_program(backend):
     problem = make_problem()
     offsets = np.zeros(ITEMS * BATCH, np.int32)
     arrays = arrays_of(problem)
-    compiled = jax.jit(step).lower(*arrays, scale=np.float32(1), query_offset=offsets).compile()
+    compiled = quick_jit(step).lower(*arrays, scale=np.float32(1), query_offset=offsets).compile()
     for scale, first_offset in [(0.2, 13), (-0.1, -7), (0.0, 0)]:
         options = {
             "scale": np.float32(scale),
@@ -117,7 +118,7 @@ def test_vmap_of_gradients(backend, mapped):
         x[:BATCH] if axis is None else unfold(x)
         for x, axis in zip(arrays_of(problem), in_axes, strict=True)
     ]
-    check(problem, map(fold, jax.jit(jax.vmap(step, in_axes))(*arrays)))
+    check(problem, map(fold, quick_jit(jax.vmap(step, in_axes))(*arrays)))
 
 
 @pytest.mark.parametrize("mapped", ["query", "key+value", "query+key+value"])
@@ -128,7 +129,7 @@ def test_gradients_of_vmap_sum_over_items_for_shared_operands(backend, mapped):
     for name in shared:
         arrays[OPERANDS.index(name)] = getattr(problem, name)[:BATCH]
     mapped_attend = jax.vmap(attend, tuple(None if name in shared else 0 for name in OPERANDS))
-    gradients = jax.jit(functools.partial(step, attend=mapped_attend))(*arrays)[2:]
+    gradients = quick_jit(functools.partial(step, attend=mapped_attend))(*arrays)[2:]
 
     exact = exact_attention(problem)
     for operand, name, gradient in zip(OPERANDS, RESULTS[2:], gradients, strict=True):
@@ -140,13 +141,15 @@ def test_gradients_of_vmap_sum_over_items_for_shared_operands(backend, mapped):
 def test_vmap_over_an_inner_axis(backend, axis):
     problem = make_problem()
     arrays = [np.moveaxis(unfold(x), 0, axis) for x in arrays_of(problem)]
-    check(problem, map(fold, jax.jit(jax.vmap(step, axis))(*arrays)))
+    check(problem, map(fold, quick_jit(jax.vmap(step, axis))(*arrays)))
 
 
 def test_nested_vmap_over_unbatched_calls_with_an_offset_each(backend):
     problem = make_problem(query_offset=np.array([-5, 0, 3, 13, 40, -20]))
     arrays = [unfold(x) for x in arrays_of(problem)]
-    results = jax.jit(jax.vmap(jax.vmap(step)))(*arrays, query_offset=unfold(problem.query_offset))
+    results = quick_jit(jax.vmap(jax.vmap(step)))(
+        *arrays, query_offset=unfold(problem.query_offset)
+    )
     check(problem, map(fold, results))
 
 
@@ -160,7 +163,7 @@ def test_vmap_over_the_offset_alone(backend, per_example):
         return step(*(x[:BATCH] for x in arrays_of(problem)), query_offset=offset)
 
     mapped = unfold(offsets) if per_example else offsets[::BATCH]
-    check(problem, map(fold, jax.jit(jax.vmap(with_offset))(mapped)))
+    check(problem, map(fold, quick_jit(jax.vmap(with_offset))(mapped)))
 
 
 def test_vmap_of_the_scales_gradient(backend):
@@ -172,7 +175,7 @@ def test_vmap_of_the_scales_gradient(backend):
         results, pullback = jax.vjp(lambda s, *x: attend(*x, scale=s), scale, *operands)
         return *results, *pullback((d_output, d_residual))
 
-    results = jax.device_get(jax.jit(jax.vmap(with_scale))(scales))
+    results = jax.device_get(quick_jit(jax.vmap(with_scale))(scales))
     names = ("output", "residual", "dscale", "dq", "dk", "dv")
     for item, scale in enumerate(scales):
         check(replace(problem, scale=scale), [x[item] for x in results], names)
@@ -180,7 +183,7 @@ def test_vmap_of_the_scales_gradient(backend):
 
 def test_jacobian(backend):
     problem = random_problem(1, 4, 1, 16, is_causal=True, with_residual=False)
-    jacobians = jax.jit(jax.jacrev(lambda x: attend(*x)[0]))(arrays_of(problem)[:3])
+    jacobians = quick_jit(jax.jacrev(lambda x: attend(*x)[0]))(arrays_of(problem)[:3])
     exact = exact_attention(problem)
     for name, jacobian in zip(RESULTS[2:], jacobians, strict=True):
         widened = [np.asarray(x).astype(np.float64) for x in (problem.d_output, jacobian)]
@@ -198,7 +201,7 @@ def test_gradients_through_scan(backend, checkpointed):
     def scanned(*operands):
         return jax.lax.scan(jax.checkpoint(body) if checkpointed else body, -4, operands)[1]
 
-    results = jax.jit(functools.partial(step, attend=scanned))(*map(unfold, arrays_of(problem)))
+    results = quick_jit(functools.partial(step, attend=scanned))(*map(unfold, arrays_of(problem)))
     check(problem, map(fold, results))
 
 
@@ -206,10 +209,10 @@ def test_gradients_through_scan(backend, checkpointed):
 def test_checkpoint(backend, policy):
     problem = make_problem()
     checkpointed = jax.checkpoint(attend, policy=getattr(jax.checkpoint_policies, policy))
-    check(problem, jax.jit(functools.partial(step, attend=checkpointed))(*arrays_of(problem)))
+    check(problem, quick_jit(functools.partial(step, attend=checkpointed))(*arrays_of(problem)))
 
 
-def test_one_array_as_query_key_and_value(backend):
+def test_one_donated_array_as_query_key_and_value(backend):
     problem = random_problem(2, 40, 2, 64, is_causal=True, scale=0.02)
     problem = replace(problem, key=problem.query, value=problem.query)
 
@@ -220,4 +223,6 @@ def test_one_array_as_query_key_and_value(backend):
 
     exact = exact_attention(problem)
     expected = sum(exact[name].value for name in RESULTS[2:])
-    assert_close(gradient(jnp.array(problem.query)), expected)
+    donated = jnp.array(problem.query)
+    assert_close(gradient(donated), expected)
+    assert donated.is_deleted()

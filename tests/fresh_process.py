@@ -1,0 +1,20 @@
+"""Runs code in a new interpreter that finds the tests' helpers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run_python(code, **environment):
+    """Returns what the code prints."""
+    find_helpers = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    finished = subprocess.run(
+        [sys.executable, "-c", find_helpers + code],
+        env=os.environ | {name: str(x) for name, x in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout

@@ -1,0 +1,64 @@
+"""The CPU handler checks a call's buffers and attributes, which a stored program may get wrong."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from compiling import quick_jit
+
+import jaxflash
+from jaxflash import _custom_call
+
+
+def attribute(name, change):
+    def damage(arguments, types, attributes):
+        attributes[name] = change(attributes[name])
+
+    return damage
+
+
+def shaped(name, *shape):
+    def damage(arguments, types, attributes):
+        index = f"{attributes['argument_names']} {attributes['result_names']}".split().index(name)
+        types[index] = replace(types[index], shape=shape)
+        if index < len(arguments):
+            arguments[index] = np.zeros(shape, types[index].dtype)
+
+    return damage
+
+
+DAMAGE = {
+    "version 2 of the CPU call.*export it again": attribute("version", lambda x: x + 1),
+    "more buffers than names": attribute("result_names", lambda x: "dq dk"),
+    "more names than buffers": attribute("result_names", lambda x: x + " d_slopes"),
+    "lacks `scale`": attribute("argument_names", lambda x: x.replace("scale", "sinks")),
+    "more than one `key`": attribute("argument_names", lambda x: x.replace("value", "key")),
+    "1 divided axes for 4 buffers": attribute("result_axes", lambda x: np.int32([0])),
+    "`dq` has no axis 7": attribute("result_axes", lambda x: np.int32([7] * 4)),
+    r"`key` has shape \(2, 2, 5, 2, 4\), which cannot be shared": shaped("key", 2, 2, 5, 2, 4),
+    r"`value` has shape \(2, 5, 2, 4\), but must have 5 axes": shaped("value", 2, 5, 2, 4),
+    r"`dk` has shape \(1, 2, 5, 2, 4\), but must": shaped("dk", 1, 2, 5, 2, 4),
+    r"`bias` has shape .* but must have \(1, 1, 1, 1, 5, 5\)": shaped("bias", 1, 1, 1, 1, 5, 4),
+    "`d_bias` has shape .* leading batch axes whole": shaped("d_bias", 1, 2, 1, 1, 5, 5),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_call_is_an_error(on_cpu, monkeypatch, message):
+    call = _custom_call.call
+
+    def damaged(name, arguments, types, **attributes):
+        sound = types[len(arguments) :]
+        if name.endswith("backward"):
+            DAMAGE[message](arguments, types, attributes)
+        results = call(name, arguments, types, **attributes)
+        return [jax.numpy.resize(x, like.shape) for x, like in zip(results, sound, strict=True)]
+
+    def loss(x, bias):
+        return jaxflash.dot_product_attention(x, x, x, bias).sum()
+
+    monkeypatch.setattr(_custom_call, "call", damaged)
+    step = quick_jit(jax.vmap(jax.grad(loss, (0, 1)), (0, None)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(step(np.ones((3, 2, 5, 2, 4), np.float32), np.ones((5, 5), "f4")))
