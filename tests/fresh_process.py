@@ -7,10 +7,10 @@ from pathlib import Path
 
 
 def run_python(code, **environment):
-    """Returns what the code prints."""
+    """Returns what it prints. With -P, the jaxflash that is installed wins over the checkout."""
     find_helpers = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     finished = subprocess.run(
-        [sys.executable, "-c", find_helpers + code],
+        [sys.executable, "-P", "-c", find_helpers + code],
         env=os.environ | {name: str(x) for name, x in environment.items()},
         capture_output=True,
         text=True,

@@ -61,6 +61,11 @@ def test_the_page_on_frameworks_runs_and_converts_the_model(on_cpu):
     assert isinstance(layer, jaxflash.equinox.MultiheadAttention)
 
 
+def test_the_page_on_sharding_runs():
+    names = run_code_of("sharding.md")
+    assert len(names["out"].addressable_shards) == names["mesh"].size
+
+
 def test_the_pictures_are_up_to_date(on_cpu, drawing):
     shown = re.findall(r"\(masks/(.*?)\)", (DOCS / "masks.md").read_text("utf-8"))
     on_disk = {name: (DOCS / "masks" / name).read_text("utf-8") for name in shown}
