@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxflash import _masks
 from jaxflash._masks import Mask
@@ -85,11 +84,13 @@ def _segment_groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
         ids = jnp.where(ids < 0, padding, ids).reshape(-1, groups, SEGMENT_GROUP)
         ids = jnp.broadcast_to(ids, (batch, groups, SEGMENT_GROUP))
         hashes = jnp.where(ids < 0, 0, jnp.int32(1) << (ids % 31))
+        while hashes.shape[-1] > 1:  # were ids sharded, no all-reduce could OR them
+            hashes = operator.or_(*jnp.split(hashes, 2, -1))
         summary = [
             jnp.where(ids < 0, np.iinfo(np.int32).max, ids).min(-1),
             ids.min(-1),
             ids.max(-1),
-            lax.reduce_or(hashes, (2,)),
+            hashes[..., 0],
         ]
         columns += [ids, jnp.stack(summary, -1)]
     return jnp.concatenate(columns, -1)[:, None]
@@ -99,9 +100,11 @@ def _as_int32_ids(pair: list[jax.Array]) -> list[jax.Array]:
     """Ids too wide for int32 are replaced with their ranks, since a cast could make two equal."""
     if all(np.can_cast(ids.dtype, np.int32) for ids in pair):
         return [ids.astype(jnp.int32) for ids in pair]
-    wide = [ids.astype(jax.dtypes.canonicalize_dtype(np.uint64)) for ids in pair]
-    ordered = jnp.sort(jnp.concatenate([ids.ravel() for ids in wide]))
+    batch, wide_dtype = max(map(len, pair)), jax.dtypes.canonicalize_dtype(np.uint64)
+    # Each example is ranked by itself, so that a sharded batch stays where it is.
+    wide = [jnp.broadcast_to(ids.astype(wide_dtype), (batch, ids.shape[1])) for ids in pair]
+    ordered = jnp.sort(jnp.concatenate(wide, 1))
     return [
-        jnp.where(ids < 0, -1, jnp.searchsorted(ordered, x).astype(jnp.int32))
+        jnp.where(ids < 0, -1, jax.vmap(jnp.searchsorted)(ordered, x).astype(jnp.int32))
         for ids, x in zip(pair, wide, strict=True)
     ]
