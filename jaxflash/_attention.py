@@ -36,6 +36,7 @@ def dot_product_attention(
     dropout_rng: ArrayLike | None = None,
     dropout_broadcast: bool = False,
     layout: Literal["BTNH", "BNTH"] = "BTNH",
+    precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     forward_mode: bool = False,
 ) -> Any:
@@ -48,9 +49,9 @@ def dot_product_attention(
     It counts only if every mask that is given lets it.
 
     Args:
-      query: (batch, query length, heads, dim); the batch axis is optional. float16 or bfloat16,
-        and on a CPU or with `implementation="xla"` also float32 or float64. Head sizes go from 1
-        to 256.
+      query: (batch, query length, heads, dim); the batch axis is optional. float16, bfloat16 or
+        float32, and on a CPU or with `implementation="xla"` also float64. Head sizes go from 1 to
+        576.
       key: (batch, key length, key heads, dim). Key heads must divide query heads: query head n
         reads key head n // (heads / key heads).
       value: (batch, key length, key heads, value dim).
@@ -78,6 +79,9 @@ def dot_product_attention(
       dropout_rng: a random key. It gives the same pattern on every device.
       dropout_broadcast: use one pattern for all examples and heads. Static.
       layout: "BNTH" puts heads before length in query, key, value and the results. Static.
+      precision: of float32 products on a GPU, by default from `jax.default_matmul_precision`.
+        `jax.lax.Precision.HIGHEST` is as accurate as float32 arithmetic. The others keep 16 bits of
+        each operand, where TF32 keeps 11. Static.
       reproducible: add up gradients in a fixed order, so that they have the same bits on every
         run. The output always does. Static.
       forward_mode: allow `jax.jvp` and `jax.jacfwd` of the kernels. Reverse mode stays fused, and
@@ -117,6 +121,7 @@ def dot_product_attention(
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         dropout_broadcast=dropout_broadcast,
+        precision=precision,
         reproducible=reproducible,
         implementation=implementation,
         forward_mode=forward_mode,

@@ -69,6 +69,7 @@ def assemble(
     variant = Variant(
         heads_first=heads_first,
         reproducible=static.reproducible,
+        highest_precision=static.highest_precision,
         returns_residual=static.return_residual,
         soft_cap=static.soft_cap,
         dropout_rate=static.dropout_rate,

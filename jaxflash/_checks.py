@@ -8,7 +8,7 @@ import numpy as np
 from jaxflash._values import check_integers, describe, is_array
 from jaxflash._variant import Sizes, Variant
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 MAX_LENGTH = 2**30 - 2**10  # kMaxLength in band.h
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")

@@ -1,16 +1,27 @@
 """Checks the options that the entry points share, and sorts them into arrays and static ones."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxflash import _checks, _masks, _values
 from jaxflash._values import as_array, describe, is_array, is_real
 from jaxflash._variant import Sizes, accumulator_dtype
 
 _CAP_RANGE = 1e-30, 1e30  # within which the cap neither vanishes nor overflows in float32
+
+# The dot algorithms that keep more than 16 bits of each operand.
+_WIDE_PRESETS = (
+    "F32_F32_F32",
+    "F64_F64_F64",
+    "TF32_TF32_F32_X3",
+    "BF16_BF16_F32_X6",
+    "BF16_BF16_F32_X9",
+)
 
 
 class Options(NamedTuple):
@@ -32,6 +43,7 @@ class StaticOptions(NamedTuple):
     reproducible: bool
     return_residual: bool
     forward_mode: bool = False
+    highest_precision: bool = False
     is_tiled: bool = False  # plain JAX in place of the kernels
 
 
@@ -56,6 +68,7 @@ def check(
     dropout_rate: Any,
     dropout_rng: Any,
     dropout_broadcast: Any,
+    precision: Any,
     reproducible: Any,
 ) -> tuple[Options, StaticOptions]:
     flags = dict(
@@ -80,6 +93,7 @@ def check(
     return options, StaticOptions(
         soft_cap=_soft_cap(logits_soft_cap),
         dropout_rate=rate,
+        highest_precision=_is_highest(precision) and dtype == np.float32,
         is_tiled=implementation == "xla",
         **{name: bool(flag) for name, flag in flags.items()},
     )
@@ -138,6 +152,22 @@ def _per_head(name: str, values: Any, heads: int) -> Any:
             f"`{name}` has shape {np.shape(values)}, but must have {(heads,)}. {remedy}"
         )
     return values
+
+
+def _is_highest(given: Any) -> bool:
+    precision = jax.config.jax_default_matmul_precision if given is None else given
+    name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
+    if name is None or (isinstance(name, str) and name in lax.DotAlgorithmPreset.__members__):
+        return name in _WIDE_PRESETS
+    pair = precision if isinstance(precision, tuple) and len(precision) == 2 else (precision,)
+    if all(isinstance(x, str | lax.Precision) for x in pair):
+        with contextlib.suppress(ValueError):
+            return lax.Precision.HIGHEST in [lax.Precision(x) for x in pair]
+    raise ValueError(
+        f"`precision` is {describe(given)}, but must be None, a `jax.lax.Precision` or a "
+        "`jax.lax.DotAlgorithmPreset`, or the name of one. For all of float32's bits, pass "
+        "`jax.lax.Precision.HIGHEST`."
+    )
 
 
 def _static_number(name: str, x: Any) -> float:

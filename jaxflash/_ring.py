@@ -34,6 +34,7 @@ def ring_attention(
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     layout: Literal["BTNH", "BNTH"] = "BTNH",
+    precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
 ) -> Any:
     """Gives this device's shard of `dot_product_attention` over a sequence that devices share.
@@ -89,6 +90,7 @@ def ring_attention(
         dropout_rate=0.0,
         dropout_rng=None,
         dropout_broadcast=False,
+        precision=precision,
         reproducible=reproducible,
     )
     lengths = _checks.check_lengths(sizes.batch, query_seq_lengths, key_value_seq_lengths)

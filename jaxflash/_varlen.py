@@ -32,6 +32,7 @@ def varlen_attention(
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     dropout_broadcast: bool = False,
+    precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     forward_mode: bool = False,
 ) -> Any:
@@ -88,6 +89,7 @@ def varlen_attention(
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         dropout_broadcast=dropout_broadcast,
+        precision=precision,
         reproducible=reproducible,
         implementation=implementation,
         forward_mode=forward_mode,

@@ -26,8 +26,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
     `num_heads`: query head n reads key head n // (num_heads / num_kv_heads).
 
     A query that sees no key attends to 0, where Equinox takes the mean of all values, and dropout
-    draws another pattern than Equinox's from the same key. On a GPU, the heads must be bfloat16
-    or float16.
+    draws another pattern than Equinox's from the same key.
     """
 
     num_kv_heads: int = eqx.field(static=True)

@@ -57,9 +57,7 @@ def attention_fn(
       broadcast_dropout: use one pattern for all examples and heads. Static.
       deterministic: turns dropout off. Static.
       dtype: of the products and the output; by default the common type of the three operands.
-        A GPU needs bfloat16 or float16.
-      precision: any `jax.lax.Precision` is met, since operands are multiplied as they are and
-        summed in float32 or wider. A dot algorithm is refused.
+      precision: of float32 products, as in `jaxflash.dot_product_attention`. Static.
       force_fp32_for_softmax: always met.
       module: refused. Layers pass it for `sow_weights=True`.
       input_positions: refused. They are for a function that applies rotary embeddings.
@@ -72,7 +70,6 @@ def attention_fn(
     _refuse_what_cannot_be_fused(
         module,
         input_positions,
-        precision,
         qk_attn_weights_einsum=qk_attn_weights_einsum,
         attn_weights_value_einsum=attn_weights_value_einsum,
     )
@@ -90,6 +87,7 @@ def attention_fn(
         is_causal=is_causal and not is_decoding,
         dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_broadcast=broadcast_dropout,
+        precision=precision,
     )
     sides = [bias, mask != 0 if _values.is_real(mask) else mask]
     if query.ndim <= 4:
@@ -105,9 +103,7 @@ def attention_fn(
     return out.transpose(np.argsort(order).tolist())
 
 
-def _refuse_what_cannot_be_fused(
-    module: Any, input_positions: Any, precision: Any, **einsums: Any
-) -> None:
+def _refuse_what_cannot_be_fused(module: Any, input_positions: Any, **einsums: Any) -> None:
     if module is not None:
         raise ValueError(
             "`module` is given, as by `sow_weights=True`, but fused attention never holds the "
@@ -124,12 +120,6 @@ def _refuse_what_cannot_be_fused(
                 f"`{name}` is given, but fused attention does its own products. Leave out the "
                 f"layer's `{name}_cls`, or use Flax's own `attention_fn`."
             )
-    is_preset_name = isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
-    if is_preset_name or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        raise ValueError(
-            f"`precision` is {precision!r}, but fused attention picks its own dot algorithm. Pass "
-            "None or a `jax.lax.Precision`, and choose the operands' type with `dtype`."
-        )
 
 
 def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array, **sides: Any) -> None:

@@ -65,9 +65,9 @@ WRONG_VALUES = {
     "more_key_heads": (key_and_value(2, 11, 12, 16), "`key`", "12 heads", "axis order"),
     "no_key_heads": (key_and_value(2, 11, 0, 16), "`key`", "0 heads", "axis order"),
     "layout_does_not_fit": ({"layout": "BNTH"}, "`key`", "11 heads", "axis order"),
-    "head_too_large": (all_operands(2, 9, 6, 257), "`query`", "257", "1 to 256"),
-    "head_empty": (all_operands(2, 9, 6, 0), "`query`", "size 0", "1 to 256"),
-    "value_too_large": ({"value": array(2, 11, 3, 512)}, "`value`", "512", "1 to 256"),
+    "head_too_large": (all_operands(2, 9, 6, 577), "`query`", "577", "1 to 576"),
+    "head_empty": (all_operands(2, 9, 6, 0), "`query`", "size 0", "1 to 576"),
+    "value_too_large": ({"value": array(2, 11, 3, 600)}, "`value`", "600", "1 to 576"),
     "too_long": (key_and_value(2, 2**30, 3, 16), "`key`", str(2**30), "Split"),
     "unknown_layout": ({"layout": "bhsd"}, "`layout`", "'bhsd'", "'BNTH'"),
     "unknown_alignment": ({"query_offset": "start"}, "`query_offset`", "'start'", "'end'"),
@@ -279,15 +279,3 @@ def test_wrong_packed_calls(case):
 def test_wrong_masks(case):
     error, make_mask, *fragments = WRONG_MASKS[case]
     assert_rejected(error, {}, *fragments, call=make_mask)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_wide_dtypes_are_refused_for_a_gpu(dtype, monkeypatch):
-    """The platform is known only when lowering, which needs no GPU."""
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    with jax.enable_x64(dtype == "float64"):
-        traced = jax.jit(jaxflash.dot_product_attention).trace(
-            *[array(2, 9, 6, 16, dtype=dtype)] * 3
-        )
-        with pytest.raises((TypeError, ValueError), match=f"(?s)`query`.*{dtype}.*bfloat16"):
-            traced.lower(lowering_platforms=("cuda",))

@@ -203,8 +203,6 @@ def test_dtypes_are_promoted_as_in_flax(dtypes, dtype, expected):
         ({}, {"sow_weights": True}, "`module`.*sow_weights=False"),
         ({"qk_attn_weights_einsum_cls": lambda: jnp.einsum}, {}, "`qk_attn_weights_einsum_cls`"),
         ({"attn_weights_value_einsum_cls": lambda: jnp.einsum}, {}, "`attn_weights_value_einsum`"),
-        ({"precision": jax.lax.DotAlgorithmPreset.BF16_BF16_F32}, {}, "`precision`.*Pass None"),
-        ({"precision": "BF16_BF16_F32"}, {}, "`precision`.*Pass None"),
         ({}, {"mask": np.ones((2, 3, 1, 5, 5))}, r"`mask` has shape \(2, 3, 1, 5, 5\)"),
     ],
 )

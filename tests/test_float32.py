@@ -24,9 +24,9 @@ def element_for(monkeypatch):
     kernels = []
     monkeypatch.setattr(build, "cubin", lambda kernel, *_: kernels.append(kernel) or b"")
 
-    def lower(precision, dtype=jnp.float32):
+    def lower(precision, dtype=jnp.float32, attention=jaxflash.dot_product_attention):
         x = jax.ShapeDtypeStruct((1, 8, 1, 8), dtype)
-        attend = jax.jit(lambda x: jaxflash.dot_product_attention(x, x, x, precision=precision))
+        attend = jax.jit(lambda x: attention(x, x, x, precision=precision))
         attend.trace(x).lower(lowering_platforms=("cuda",))
         return kernels.pop().config["Element"]
 
@@ -40,6 +40,10 @@ def test_precision_follows_the_argument_and_then_the_setting(element_for, name):
     with jax.default_matmul_precision(name):
         assert element_for(None) == expected
         assert element_for(jax.lax.Precision.DEFAULT) == "Float32Terms<2>"
+
+
+def test_flax_layers_pass_their_precision_on(element_for):
+    assert element_for("highest", attention=jaxflash.flax.attention_fn) == "Float32Terms<3>"
 
 
 def test_precision_takes_the_forms_that_jax_does(element_for):

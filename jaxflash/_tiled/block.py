@@ -40,7 +40,7 @@ class Block(NamedTuple):
         """(heads, queries, keys), and -inf where a score does not count."""
         sides, (rows, heads, dim) = self.sides, self.query.shape
         grouped = self.query.reshape(rows, self.key.shape[1], -1, dim)
-        dots = jnp.einsum("tkgd,skd->kgts", grouped, self.key).reshape(heads, rows, -1)
+        dots = self._einsum("tkgd,skd->kgts", grouped, self.key).reshape(heads, rows, -1)
         scores = dots * sides.scale
         if cap := self.variant.soft_cap:
             scores = cap * jnp.tanh(scores / cap)
@@ -64,7 +64,7 @@ class Block(NamedTuple):
             kept = dropout.kept(self.sides.seeds, *coordinates, variant.dropout_threshold)
             probs = jnp.where(kept, probs * variant.dropout_gain, 0)
         grouped = probs.reshape(self.value.shape[1], -1, rows, keys)
-        return jnp.einsum("kgts,skd->tkgd", grouped, self.value).reshape(rows, heads, -1)
+        return self._einsum("kgts,skd->tkgd", grouped, self.value).reshape(rows, heads, -1)
 
     def _positions(self) -> jax.Array:
         return self.queries.places[:, None] + self.sequence.query_offset
@@ -78,3 +78,7 @@ class Block(NamedTuple):
         if variant.pattern:
             visible &= pattern.visible(variant.pattern, self.sides.patterns, queries, keys)
         return visible
+
+    def _einsum(self, axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        precision = "highest" if self.variant.highest_precision else None
+        return jnp.einsum(axes, left, right, precision=precision)
