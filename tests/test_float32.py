@@ -91,9 +91,12 @@ def test_keys_that_differ_in_their_thirteenth_bit(backend, length, is_causal, pr
     np.testing.assert_allclose(attend(value)[:, 1:], last_visible[:, 1:], rtol=rtol)
 
 
-def test_long_sums_of_one_sign_do_not_drift_at_the_highest_precision(backend):
-    """The tensor cores round their sums towards zero."""
-    problem = random_problem(1, 64, 1, 64, key_length=8192, dtype=np.float32, precision="highest")
+@pytest.mark.parametrize(("queries", "keys"), [(64, 8192), (8192, 64)])
+def test_long_sums_of_one_sign_do_not_drift_at_the_highest_precision(backend, queries, keys):
+    """The tensor cores round their sums towards zero, and a running sum rounds at every step."""
+    problem = random_problem(
+        1, queries, 1, 64, key_length=keys, dtype=np.float32, precision="highest"
+    )
     assert_accurate(replace(problem, value=abs(problem.value), d_output=abs(problem.d_output)))
 
 

@@ -20,8 +20,9 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
 struct OnlineSoftmax {
   // A finite start keeps max - max at zero for a row that has seen no key.
   float max[2] = {kLowest, kLowest};
-  float sum[2] = {0.f, 0.f};  // of this thread's columns only, until finish()
-  float shrink[2];            // what the last update asks of the output so far
+  float sum[2] = {0.f, 0.f};      // of this thread's columns only, until finish()
+  float settled[2] = {0.f, 0.f};  // its older part, for exact elements
+  float shrink[2];                // what the last update asks of the output so far
 
   // Replaces products with exp(score - max).
   template <class Element, int kCols>
@@ -36,6 +37,7 @@ struct OnlineSoftmax {
                   next = fmaxf(max[r], row_peak);
       shrink[r] = fast_exp2((max[r] - next) * kLog2E);
       sum[r] *= shrink[r];
+      if (Element::kIsExact) settled[r] *= shrink[r], settle(settled[r], sum[r]);
       max[r] = next;
       top[r] = row_peak == -infinity() ? 0.f : next;  // a hidden row needs no slow path
       offset[r] = top[r] * kLog2E;
@@ -66,7 +68,8 @@ struct OnlineSoftmax {
       const int query = first_query + Fragment<8>::row_of_half(r);
       const float own_sink = query < rows_with_sink ? sink : -infinity();
       const float top = fmaxf(max[r], own_sink), weight = fast_exp2((max[r] - top) * kLog2E);
-      const float total = sum_over_row(sum[r]) * weight + fast_exp2((own_sink - top) * kLog2E);
+      const float total =
+          sum_over_row(sum[r] + settled[r]) * weight + fast_exp2((own_sink - top) * kLog2E);
       normalisers[r] = total == 0.f ? 0.f : __fdividef(weight, total);
       if (lane_index() % 4 == 0 && stats.has(query)) {
         *stats.at(query, 0) = {top, __log2f(total) * kLn2};

@@ -5,6 +5,14 @@
 
 namespace jaxflash {
 
+// Moves `recent` into `total`, but for what that addition rounds off. Done now and then, this keeps
+// the error of a long sum from growing with its length.
+JF_INLINE void settle(float& total, float& recent) {
+  const float next = total + recent;
+  recent -= next - total;
+  total = next;
+}
+
 // A warp's 16 x kCols floats, as the tensor cores lay them out. A thread holds two rows, and each
 // row lives in four adjacent lanes. Elements 2n and 2n + 1 belong to the nth 8 x 8 matrix.
 template <int kCols>
@@ -28,6 +36,10 @@ struct Fragment {
   JF_INLINE void operator+=(const Fragment& other) {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] += other[i];
+  }
+  JF_INLINE void settle_into(Fragment& total) {
+    JF_UNROLL for (int i = 0; i < kSize; ++i)
+      settle(total[i], x[i]);
   }
   JF_INLINE void scale_rows(const float (&factors)[2]) {
     JF_UNROLL for (int i = 0; i < kSize; ++i)

@@ -94,7 +94,7 @@ def _query_gradient_tiling(request: Request) -> _QueryTiling:
 def _key_tiles(request: Request) -> tuple[int, int]:
     features, widest = request.features, request.widest
     if features.terms > 1:
-        return 64 if widest <= 64 else 32, 128
+        return 64 if widest <= 64 and features.count <= 2 else 32, 128
     if widest <= 64:
         per_score = features.has_cap or features.has_slopes or features.has_dropout
         is_light = features.count <= 1 and not per_score

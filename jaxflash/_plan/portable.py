@@ -68,7 +68,7 @@ def _first_that_fits(
         blocks = 2 if shape.needs_company else 1
         used = blocks * shared_bytes(shape) + (blocks - 1) * _RESERVED_BYTES
         terms, is_in_global = request.features.terms, shape.kept_home is Home.GLOBAL
-        operands = (0, 20, 72)[terms - 1] + 8 * terms * is_in_global
+        operands = 20 * (terms - 1) + 8 * terms * is_in_global
         return used <= request.card.shared_limit and registers(shape) + operands <= _TILE_REGISTERS
 
     *others, last = shapes
@@ -99,7 +99,9 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
     """Each takes a run of the result's channels, which starts on a panel."""
     head_dim, value_dim = request.sizes.head_dim, request.sizes.value_dim
     channels = head_dim if is_backward else value_dim
-    launches = ceil_div(channels, 256 if request.features.terms == 1 else 128)
+    features = request.features
+    copies = 2 if features.is_exact and not is_backward else 1  # a long sum has an older part
+    launches = ceil_div(channels * copies, 256 if features.terms == 1 else 128)
     width = min(64 * ceil_div(channels, 64 * launches), channels)
     streamed_row = request.row_bytes(head_dim, value_dim if is_backward else width)
     kept_row = streamed_row if is_backward else request.row_bytes(head_dim)
@@ -111,7 +113,7 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
         bands = shape.kept // (16 * shape.warps)
         scores = _score_registers(request, bands * shape.streamed / 2, bands, 1 + is_backward)
         rows = 9 if request.card.capability >= 100 else 4  # whose compiler is less thrifty
-        return bands * (width / 2 + rows) + scores
+        return bands * (copies * width / 2 + rows) + scores + 32 * features.is_exact
 
     shape = _first_that_fits(request, _query_shapes(request), shared_bytes, registers)
     return tuple(
@@ -149,7 +151,8 @@ def _key_launch(request: Request) -> Tiling:
 
         scores = _score_registers(request, share(shape.kept, shape.streamed), 1, 2)
         dq = share(dims[0], shape.streamed) * _keys_find_dq(request, shape.kept)
-        return sum(share(shape.kept, dim) for dim in dims) + max(scores, dq)
+        dk, dv = (share(shape.kept, dim) for dim in dims)
+        return dk + dv * (1 + request.features.is_exact) + max(scores, dq)
 
     shape = _first_that_fits(request, _key_shapes(), shared_bytes, registers)
     return shape.tiling(shared_bytes(shape), keeps_keys=True)

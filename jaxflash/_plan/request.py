@@ -69,6 +69,10 @@ class Features:
         )
 
     @property
+    def is_exact(self) -> bool:
+        return self.terms == 3
+
+    @property
     def count(self) -> int:
         """Each one takes registers."""
         flags = self.has_pattern, self.has_cap, self.has_slopes, self.has_dropout

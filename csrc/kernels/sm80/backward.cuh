@@ -51,6 +51,8 @@ struct KeyBlock {
   const KeyWork<Config>& work = shared.work;
   Share<Config, kTileKv, kHeadDim> dk = {};
   Share<Config, kTileKv, kValueDim> dv = {};
+  // The older part of an exact dv, whose terms may all have one sign. Those of dk and dq cancel.
+  Share<Config, kTileKv, kValueDim> settled_dv = {};
 
   JF_INLINE QueryTileScratch<Config> scratch(TileVisit visit) const {
     return {params.scratch,
@@ -119,6 +121,8 @@ struct KeyBlock {
     __syncthreads();
     if constexpr (Config::kFindsDq) add_dq(visit);
     dv.template add<kLeftAlongColumns, kRightAlongRows, kTileQ>(shared.probs, d_out);
+    JF_UNROLL for (int band = 0; Element::kIsExact && band < dv.kBands; ++band)
+      dv.bands[band].settle_into(settled_dv.bands[band]);
     dk.template add<kLeftAlongColumns, kRightAlongRows, kTileQ>(shared.d_scores, q);
   }
 
@@ -148,6 +152,8 @@ struct KeyBlock {
         work.query_tiles, own, [&](TileVisit visit, u32 stage) { load(visit, stage); },
         [&](TileVisit visit, TileNote note, u32 stage) { add_queries(visit, note, stage); });
     write(dk, params.dk, work.example.scale);
+    JF_UNROLL for (int band = 0; Element::kIsExact && band < dv.kBands; ++band)
+      dv.bands[band] += settled_dv.bands[band];
     write(dv, params.dv, params.problem.dropout_gain);
   }
 };

@@ -25,7 +25,7 @@ JF_INLINE void forward(const ForwardParams& params) {
   const auto q = keep(shared.q, shared.keys.template queries<Queries>(params.q));
 
   OnlineSoftmax softmax[kBands];
-  Fragment<kChannels> out[kBands] = {};
+  Fragment<kChannels> out[kBands] = {}, settled[kBands] = {};  // the older part, if it is exact
   shared.keys.for_each([&](TileNote note, const auto& k, const auto& v) {
     Fragment<kTileKv> scores[kBands];
     Weights<Element, kTileKv, kBands> probs;
@@ -37,7 +37,11 @@ JF_INLINE void forward(const ForwardParams& params) {
       softmax[band].template update<Element>(scores[band], scorer.factor());
       scorer.drop(scores[band]);
       probs.pack(band, scores[band]);
-      if (softmax[band].shrinks()) out[band].scale_rows(softmax[band].shrink);
+      if (softmax[band].shrinks()) {
+        out[band].scale_rows(softmax[band].shrink);
+        if (Element::kIsExact) settled[band].scale_rows(softmax[band].shrink);
+      }
+      if (Element::kIsExact) out[band].settle_into(settled[band]);
     }
     probs.template add_to<0>(out, v);
   });
@@ -47,6 +51,7 @@ JF_INLINE void forward(const ForwardParams& params) {
     float normalisers[2];
     work.finish(params.problem, softmax[band], params.stats, shared.keys.first_query(band),
                 normalisers);
+    if (Element::kIsExact) out[band] += settled[band];
     out[band].scale_rows(normalisers);
     store_tokens(out[band], rows, shared.keys.first_query(band));
   }
