@@ -115,15 +115,25 @@ JF_INLINE float sum_over_warp(float x) {
 }
 
 // A float32 in global memory that several blocks add to.
+template <bool kAddsVectors>
 struct SharedSum {
   float value;
 };
 
 JF_INLINE void put(float* to, float value) { *to = value; }
-JF_INLINE void put(SharedSum* to, float value) { atomicAdd(&to->value, value); }
 JF_INLINE void put(float* to, float2 pair) { *reinterpret_cast<float2*>(to) = pair; }
-JF_INLINE void put(SharedSum* to, float2 pair) {
-  add_to_global(reinterpret_cast<float2*>(to), pair);
+
+template <bool kAddsVectors>
+JF_INLINE void put(SharedSum<kAddsVectors>* to, float value) {
+  atomicAdd(&to->value, value);
+}
+template <bool kAddsVectors>
+JF_INLINE void put(SharedSum<kAddsVectors>* to, float2 pair) {
+  if constexpr (kAddsVectors) {
+    add_to_global(reinterpret_cast<float2*>(to), pair);
+  } else {
+    put(to, pair.x), put(to + 1, pair.y);
+  }
 }
 
 JF_INLINE void put(void* to, uint4 bytes) { *static_cast<uint4*>(to) = bytes; }

@@ -81,10 +81,15 @@ def add_launches(
     return gradients, scratch
 
 
+def _keeps_parts_apart(call: Call, plan: BackwardPlan) -> bool:
+    """Taking turns instead would chain the parts' epilogues, which end together."""
+    return plan.group_splits > 1 and call.variant.reproducible
+
+
 def _key_gradient(call: Call, plan: BackwardPlan, like: Buffer, channels: int) -> Buffer:
     if plan.group_splits == 1:
         return call.tokens_like(like, channels)
-    if plan.keeps_parts_apart:
+    if _keeps_parts_apart(call, plan):
         shape = [*call.sizes.batch_shape, *like.shape[-3:-1], channels]
         shape[call.variant.head_axis] *= plan.group_splits
         head_axis = call.variant.head_axis if call.sizes.kv_heads > 1 else None
@@ -122,11 +127,13 @@ def _key_pass(
     gradients: Gradients,
 ) -> None:
     tiling, finds_dq = plan.key_launch, not plan.query_launches
-    shares_sums = plan.group_splits > 1 and not plan.keeps_parts_apart
+    shares_sums = plan.group_splits > 1 and not _keeps_parts_apart(call, plan)
     config: Config = dict(
         **scratch.config,
-        KeyGradient="SharedSum" if shares_sums else source.type_name(gradients.key.dtype),
-        kKeepsPartsApart=plan.keeps_parts_apart,
+        KeyGradient="SharedSum<kAddsVectors>"
+        if shares_sums
+        else source.type_name(gradients.key.dtype),
+        kKeepsPartsApart=_keeps_parts_apart(call, plan),
         kFindsDq=finds_dq,
         kOrdersDq=call.variant.reproducible and plan.sums_dq,
         kFindsSlopes=wanted.slopes and finds_dq,

@@ -142,8 +142,6 @@ def backward(request: Request) -> BackwardPlan:
         key_launch=tiling,
         query_launches=() if finds_dq else (_query_gradient_tiling(request),),
         group_splits=parts,
-        # Taking turns instead would chain the parts' epilogues, which end together.
-        keeps_parts_apart=parts > 1 and variant.reproducible,
         section=splits.section(request, tiling, parts, variant.reproducible and sums_dq),
         sums_dq=sums_dq,
     )

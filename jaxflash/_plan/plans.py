@@ -28,6 +28,5 @@ class BackwardPlan:
     key_launch: Tiling
     query_launches: tuple[Tiling, ...]  # none if the former finds dq too
     group_splits: int  # parts into which the query heads of one key head are divided
-    keeps_parts_apart: bool  # each part has its own dk and dv, rather than adding to shared ones
     section: int  # see schedule.cuh
     sums_dq: bool = False  # in float32 scratch

@@ -170,7 +170,6 @@ def backward(request: Request) -> BackwardPlan:
         key_launch=tiling,
         query_launches=() if finds_dq else _query_launches(request, is_backward=True),
         group_splits=parts,
-        keeps_parts_apart=parts > 1,
         section=splits.section(request, tiling, parts),
         sums_dq=finds_dq,
     )
