@@ -58,6 +58,16 @@ def test_logits_that_rise_or_fall_along_the_keys(backend, slope):
     assert_accurate(problem)
 
 
+@pytest.mark.parametrize("sink", [0.0, 256.5])
+def test_logits_that_creep_up_in_small_and_large_rows_of_one_tile(backend, sink):
+    """A running maximum may lag behind them, also as they cross to where scores count as large."""
+    problem = random_problem(1, 64, 2, 64, key_length=640, sinks=np.full(2, sink, np.float32))
+    problem.query[...] *= 0.1
+    problem.query[..., 0], problem.key[..., 0] = 8, np.linspace(4, 0, 640)[:, None]
+    problem.query[..., 1], problem.key[..., 1] = np.repeat([0, 254, 300, 249], 16)[:, None], 8
+    assert_accurate(replace(problem, constant=("sinks",)))
+
+
 @pytest.mark.parametrize(
     ("key_length", "query_offset", "expected"),
     [

@@ -69,14 +69,16 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   }
 
   const bool is_empty = stats.log_sum == -infinity();
-  const bool has_large_scores =
-      Config::Element::kIsExact || __syncthreads_or(!is_empty && fabsf(stats.max) > kLargeScore);
+  const bool is_large = Config::Element::kIsExact || (!is_empty && fabsf(stats.max) > kLargeScore);
+  const bool has_large_scores = __syncthreads_or(is_large);
   auto& terms = *scratch.terms();
   if (threadIdx.x % 4 == 0) {
-    const float log_denominator = has_large_scores ? stats.log_sum : stats.max + stats.log_sum;
-    terms.offset[row] = is_empty ? infinity() : log_denominator * kLog2E;
+    // Only a large maximum is sure to be the largest score; see update_lazily().
+    const float log_sum_exp = stats.max + stats.log_sum;
+    const float rest = is_large ? stats.log_sum : has_large_scores ? 0.f : log_sum_exp;
+    terms.offset[row] = is_empty ? infinity() : rest * kLog2E;
     terms.delta[row] = is_empty ? 0.f : delta;
-    terms.max[row] = stats.max;
+    terms.max[row] = is_large || is_empty ? stats.max : log_sum_exp;
   }
   if (threadIdx.x == 0) terms.has_large_scores = has_large_scores;
 }

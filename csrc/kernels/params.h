@@ -59,7 +59,8 @@ struct Problem {
   }
 };
 
-// Kept apart because their sum loses the second when scores are huge.
+// Kept apart because their sum loses the second when scores are huge. Where they are not, `max` may
+// be a little less than the largest score.
 struct alignas(8) RowStats {
   float max, log_sum;
 };

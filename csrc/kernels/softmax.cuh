@@ -24,36 +24,32 @@ struct OnlineSoftmax {
   float settled[2] = {0.f, 0.f};  // its older part, for exact elements
   float shrink[2];                // what the last update asks of the output so far
 
+  // exp(score - max) = exp2(product * slope - offset)
+  struct Exponent {
+    float slope, offset[2];
+  };
+
   // Replaces products with exp(score - max).
   template <class Element, int kCols>
   JF_INLINE void update(Fragment<kCols>& products, float factor) {
-    float peak[2] = {products[0], products[2]};
-    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-      peak[products.half(i)] = fmaxf(peak[products.half(i)], products[i]);
+    exponentiate(products, raise_max<Element>(products, factor));
+  }
+
+  // The same, but `max` may fall behind by up to kSlack, which spares most steps the shuffles and
+  // the call to rescale(). It never does for exact elements, or if a score may be large.
+  template <class Element, int kCols, class Rescale>
+  JF_INLINE void update_lazily(Fragment<kCols>& products, float factor, Rescale rescale) {
+    constexpr float kSlack = 5.f;
+    bool stays = !Element::kIsExact;
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      stays &= fmaf(peak(products, r), factor, -max[r]) <= kSlack &
+               fabsf(max[r]) <= kLargeScore - kSlack;
+    Exponent exponent = {factor * kLog2E, {max[0] * kLog2E, max[1] * kLog2E}};
+    if (!__all_sync(kAllLanes, stays)) {
+      exponent = raise_max<Element>(products, factor);
+      rescale();
     }
-    float slope = factor * kLog2E, top[2], offset[2];
-    JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const float row_peak = __fmul_rn(max_over_row(peak[r]), factor),
-                  next = fmaxf(max[r], row_peak);
-      shrink[r] = fast_exp2((max[r] - next) * kLog2E);
-      sum[r] *= shrink[r];
-      if (Element::kIsExact) settled[r] *= shrink[r], settle(settled[r], sum[r]);
-      max[r] = next;
-      top[r] = row_peak == -infinity() ? 0.f : next;  // a hidden row needs no slow path
-      offset[r] = top[r] * kLog2E;
-    }
-    if (Element::kIsExact ||
-        __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kLargeScore)) {
-      JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-        products[i] = exact_difference(products[i], factor, top[products.half(i)]);
-      }
-      slope = kLog2E;
-      offset[0] = offset[1] = 0.f;
-    }
-    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-      products[i] = fast_exp2(fmaf(products[i], slope, -offset[products.half(i)]));
-      sum[products.half(i)] += products[i];
-    }
+    exponentiate(products, exponent);
   }
 
   JF_INLINE bool shrinks() const {
@@ -76,13 +72,57 @@ struct OnlineSoftmax {
       }
     }
   }
+
+ private:
+  // Of this thread's columns in one of its rows.
+  template <int kCols>
+  static JF_INLINE float peak(const Fragment<kCols>& products, int r) {
+    float largest = products[2 * r];
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      if (products.half(i) == r) largest = fmaxf(largest, products[i]);
+    }
+    return largest;
+  }
+
+  template <class Element, int kCols>
+  JF_INLINE Exponent raise_max(Fragment<kCols>& products, float factor) {
+    const float peaks[2] = {peak(products, 0), peak(products, 1)};
+    float top[2];
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      const float row_peak = __fmul_rn(max_over_row(peaks[r]), factor),
+                  next = fmaxf(max[r], row_peak);
+      shrink[r] = fast_exp2((max[r] - next) * kLog2E);
+      sum[r] *= shrink[r];
+      if (Element::kIsExact) settled[r] *= shrink[r], settle(settled[r], sum[r]);
+      max[r] = next;
+      top[r] = row_peak == -infinity() ? 0.f : next;  // a hidden row needs no slow path
+    }
+    Exponent exponent = {factor * kLog2E, {top[0] * kLog2E, top[1] * kLog2E}};
+    if (Element::kIsExact ||
+        __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kLargeScore)) {
+      JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+        products[i] = exact_difference(products[i], factor, top[products.half(i)]);
+      }
+      exponent = {kLog2E, {0.f, 0.f}};
+    }
+    return exponent;
+  }
+
+  template <int kCols>
+  JF_INLINE void exponentiate(Fragment<kCols>& products, Exponent exponent) {
+    JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      products[i] =
+          fast_exp2(fmaf(products[i], exponent.slope, -exponent.offset[products.half(i)]));
+      sum[products.half(i)] += products[i];
+    }
+  }
 };
 
 // What the backward pass needs to know about a tile of queries.
 template <int kQueries>
 struct alignas(16) RowTerms {
   // The log2 of the softmax's denominator: infinite for a row that is empty or past the end. In a
-  // tile with large scores it leaves the maximum out.
+  // tile with large scores it leaves out `max`, which no score exceeds.
   float offset[kQueries];
   float delta[kQueries];  // sum(d_out * out) - d_lse
   float max[kQueries];

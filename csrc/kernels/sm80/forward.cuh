@@ -34,13 +34,12 @@ JF_INLINE void forward(const ForwardParams& params) {
       const BandScorer<Config, false, kTileKv> scorer(
           params.problem, work.example, work.head, note,
           {shared.keys.first_query(band), note.tile() * kTileKv}, scores[band]);
-      softmax[band].template update<Element>(scores[band], scorer.factor());
-      scorer.drop(scores[band]);
-      probs.pack(band, scores[band]);
-      if (softmax[band].shrinks()) {
+      softmax[band].template update_lazily<Element>(scores[band], scorer.factor(), [&] {
         out[band].scale_rows(softmax[band].shrink);
         if (Element::kIsExact) settled[band].scale_rows(softmax[band].shrink);
-      }
+      });
+      scorer.drop(scores[band]);
+      probs.pack(band, scores[band]);
       if (Element::kIsExact) out[band].settle_into(settled[band]);
     }
     probs.template add_to<0>(out, v);
