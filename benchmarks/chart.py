@@ -18,6 +18,7 @@ STYLES = {
     "cudnn": ("cuDNN", "#009E73"),
     "fa3": ("FlashAttention-3", "#0072B2"),
     "mosaic": ("Tokamax", "#56B4E9"),
+    "triton": ("Tokamax, Triton", "#CC79A7"),
     "xla": ("XLA", "#999999"),
 }
 TITLES = {"forward": "Forward", "training": "Training step (forward and backward)"}
