@@ -83,5 +83,5 @@ def lower_backward(back_end: ModuleType, ctx: Any, *values: Any, **params: Any) 
 def refuse_platform(ctx: Any, *values: Any, **params: Any) -> Any:
     raise NotImplementedError(
         f"jaxflash has no kernels for the platform {', '.join(ctx.module_context.platforms)}. "
-        'Run on a CPU or an NVIDIA Hopper GPU, or pass `implementation="xla"`.'
+        'Run on a CPU or an NVIDIA GPU, or pass `implementation="xla"`.'
     )

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxflash._cuda import query_pass, tile_table
+from jaxflash._cuda import kernels, query_pass, tile_table
+from jaxflash._cuda.kernels import Config
 from jaxflash._cuda.launch_list import Buffer, Expression, Int32, Params
-from jaxflash._cuda.params import Call, Config, grid
+from jaxflash._cuda.params import Call, grid
 from jaxflash._jit import source
 from jaxflash._jit.source import Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
@@ -27,7 +28,7 @@ class Scratch:
         sizes, rows = call.sizes, plan.key_launch.tile_q
         slots = call.slots(sizes.query_length, rows)
         config: Config = dict(
-            **call.elements(),
+            **kernels.elements(call),
             kSlotRows=rows,
             kTermFloats=3 * rows + 4,
             kSumFloats=rows * 16 * ceil_div(sizes.head_dim, 16),
@@ -153,4 +154,6 @@ def _key_pass(
     )
     key_slots = call.slots(call.sizes.key_length, tiling.tile_kv)
     items = call.batch * call.heads(call.operands.key) * (plan.group_splits * key_slots)
-    call.launches.launch(call.kernel("backward", tiling, config), grid(tiling, items), params)
+    call.launches.launch(
+        kernels.of_family(call, "backward", tiling, config), grid(tiling, items), params
+    )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxflash._cuda import tile_table
+from jaxflash._cuda import kernels, tile_table
 from jaxflash._cuda.backward import Scratch
 from jaxflash._cuda.launch_list import Buffer, Int32, Params
 from jaxflash._cuda.params import Call, grid
@@ -41,5 +41,5 @@ def add_launches(
     config = scratch.config | dict(Sum=source.type_name(sums.dtype))
     tiles = ceil_div(rows, tiling.tile_q) * ceil_div(cols, tiling.tile_kv)
     blocks = grid(tiling, call.entries(sums) * sums.size(-3) * tiles)
-    call.launches.launch(call.kernel("bias_gradient", tiling, config), blocks, params)
+    call.launches.launch(kernels.of_family(call, "bias_gradient", tiling, config), blocks, params)
     return sums

@@ -4,7 +4,7 @@ Batch and head counts come from the buffers at run time, as a sharded call has s
 """
 
 import itertools
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,13 @@ from jaxflash._cuda.launch_list import (
     float32,
     product,
 )
-from jaxflash._jit import source
 from jaxflash._operands import Operands
 from jaxflash._plan.plans import Tiling
 from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
-from jaxflash._variant import PatternNode, Sizes, Variant
+from jaxflash._variant import Sizes, Variant
 
 UNSET_SIDE, _UNSET_TENSOR, _UNSET_MAP = Unset(32), Unset(32), Unset(128, 64)
-Config = dict[str, bool | int | str]
 
 
 def _tile_map(
@@ -41,24 +39,8 @@ def _tile_map(
     return TensorMap(buffer.address, extents, byte_strides, box=(1, 1, rows, 64))
 
 
-def _pattern_type(nodes: tuple[PatternNode, ...]) -> str:
-    stack: list[str] = []
-    operand = 0
-    for kind, sizes in nodes:
-        if kind in ("Both", "Either"):
-            stack[-2:] = [f"{kind}<{stack[-2]}, {stack[-1]}>"]
-        else:
-            stack.append(f"Leaf<{', '.join(map(str, (kind, operand, *sizes)))}>")
-            operand += 1
-    return stack[0] if stack else "Everything"
-
-
 def grid(tiling: Tiling, items: Expression) -> Value:
     return launch_list.persistent_grid(items) if tiling.is_persistent else items
-
-
-def _camel_case(name: str) -> str:
-    return name.title().replace("_", "")
 
 
 @dataclass(frozen=True)
@@ -202,40 +184,4 @@ class Call:
             sinks=no_sinks if sides.sinks is None else self.side(sides.sinks),
             seeds=self.side(sides.seeds),
             **{f"patterns[{i}]": self.side(x) for i, x in enumerate(sides.patterns)},
-        )
-
-    def kernel(self, name: str, tiling: Tiling, config: Config) -> source.Kernel:
-        """One that the tiling's family has."""
-        tiles = {f"k{_camel_case(field)}": x for field, x in asdict(tiling).items()}
-        return source.Kernel(
-            header=f"{tiling.family}/{name}.cuh",
-            function=f"{tiling.family}::{name}",
-            params_type=f"{tiling.family}::{_camel_case(name)}Params",
-            config=self.elements() | self._scoring() | tiles | config,
-        )
-
-    def elements(self) -> Config:
-        terms = self.features.terms
-        return dict(
-            Element=f"Float32Terms<{terms}>" if terms > 1 else source.type_name(self.dtype),
-            kHeadDim=self.sizes.head_dim,
-            kValueDim=self.sizes.value_dim,
-        )
-
-    def pattern(self) -> Config:
-        return dict(Pattern=_pattern_type(self.variant.pattern))
-
-    def _scoring(self) -> Config:
-        """What score.cuh asks of a Config."""
-        bias = self.features.bias.value
-        if self.features.bias is Bias.MATRIX:
-            bias += f"<{source.type_name(self.operands.sides.bias.dtype)}>"
-        return dict(
-            **self.pattern(),
-            Bias=bias,
-            kHasPattern=self.features.has_pattern,
-            kHasCap=self.features.has_cap,
-            kExactCap=self.features.has_exact_cap,
-            kHasSlopes=self.features.has_slopes,
-            kHasDropout=self.features.has_dropout,
         )

@@ -1,8 +1,9 @@
 """Launches the kernels that keep a tile of queries while keys go by: the forward, and dq's pass."""
 
-from jaxflash._cuda import tile_table
+from jaxflash._cuda import kernels, tile_table
+from jaxflash._cuda.kernels import Config
 from jaxflash._cuda.launch_list import Buffer, Int32, Op, Params, apply
-from jaxflash._cuda.params import Call, Config, grid
+from jaxflash._cuda.params import Call, grid
 from jaxflash._plan.plans import ForwardPlan, Tiling
 
 
@@ -26,7 +27,7 @@ def launch(
         query_shift=Int32(query_shift),
         problem=call.problem(),
     )
-    call.launches.launch(call.kernel(name, tiling, config), blocks, params)
+    call.launches.launch(kernels.of_family(call, name, tiling, config), blocks, params)
 
 
 def add_forward(call: Call, plan: ForwardPlan) -> tuple[Buffer, Buffer]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxflash._cuda import kernels
 from jaxflash._cuda.launch_list import Buffer, Params, Unset
 from jaxflash._cuda.params import UNSET_SIDE, Call
 from jaxflash._jit.source import Kernel
@@ -33,7 +34,7 @@ def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool) -> Buffer:
     shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
     table = call.launches.result(shape, _TILE_BITS, -3)
     config = dict(kThreads=2 * tile_q, kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys)
-    kernel = Kernel("classify.cuh", "classify", "ClassifyParams", call.pattern() | config)
+    kernel = Kernel("classify.cuh", "classify", "ClassifyParams", kernels.pattern(call) | config)
     words = table.size(*range(len(shape)))
     call.launches.launch(kernel, words, dict(table=call.side(table), problem=call.problem()))
     return table

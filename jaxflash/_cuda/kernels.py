@@ -1,0 +1,61 @@
+"""Which instance of a kernel template a call needs: the members of its Config."""
+
+from dataclasses import asdict
+
+from jaxflash._cuda.params import Call
+from jaxflash._jit import source
+from jaxflash._plan.plans import Tiling
+from jaxflash._plan.request import Bias
+
+Config = dict[str, bool | int | str]
+
+
+def of_family(call: Call, name: str, tiling: Tiling, config: Config) -> source.Kernel:
+    tiles = {f"k{_camel_case(field)}": x for field, x in asdict(tiling).items()}
+    return source.Kernel(
+        header=f"{tiling.family}/{name}.cuh",
+        function=f"{tiling.family}::{name}",
+        params_type=f"{tiling.family}::{_camel_case(name)}Params",
+        config=elements(call) | _scoring(call) | tiles | config,
+    )
+
+
+def _camel_case(name: str) -> str:
+    return name.title().replace("_", "")
+
+
+def elements(call: Call) -> Config:
+    terms = call.features.terms
+    return dict(
+        Element=f"Float32Terms<{terms}>" if terms > 1 else source.type_name(call.dtype),
+        kHeadDim=call.sizes.head_dim,
+        kValueDim=call.sizes.value_dim,
+    )
+
+
+def pattern(call: Call) -> Config:
+    stack: list[str] = []
+    operand = 0
+    for kind, sizes in call.variant.pattern:
+        if kind in ("Both", "Either"):
+            stack[-2:] = [f"{kind}<{stack[-2]}, {stack[-1]}>"]
+        else:
+            stack.append(f"Leaf<{', '.join(map(str, (kind, operand, *sizes)))}>")
+            operand += 1
+    return dict(Pattern=stack[0] if stack else "Everything")
+
+
+def _scoring(call: Call) -> Config:
+    """What score.cuh asks of a Config."""
+    features, bias = call.features, call.features.bias.value
+    if features.bias is Bias.MATRIX:
+        bias += f"<{source.type_name(call.operands.sides.bias.dtype)}>"
+    return dict(
+        **pattern(call),
+        Bias=bias,
+        kHasPattern=features.has_pattern,
+        kHasCap=features.has_cap,
+        kExactCap=features.has_exact_cap,
+        kHasSlopes=features.has_slopes,
+        kHasDropout=features.has_dropout,
+    )
