@@ -155,7 +155,7 @@ def _per_head(name: str, values: Any, heads: int) -> Any:
 
 
 def _is_highest(given: Any) -> bool:
-    precision = jax.config.jax_default_matmul_precision if given is None else given
+    precision = jax.default_matmul_precision.value if given is None else given
     name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
     if name is None or (isinstance(name, str) and name in lax.DotAlgorithmPreset.__members__):
         return name in _WIDE_PRESETS
