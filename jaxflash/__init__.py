@@ -9,16 +9,23 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxflash import masks
 from jaxflash._attention import dot_product_attention
+from jaxflash._cache import write_pages
 from jaxflash._merge import merge_attention
+from jaxflash._paged import paged_attention
+from jaxflash._quantized import Quantized, quantize
 from jaxflash._ring import ring_attention
 from jaxflash._varlen import varlen_attention
 
 __all__ = [
+    "Quantized",
     "dot_product_attention",
     "masks",
     "merge_attention",
+    "paged_attention",
+    "quantize",
     "ring_attention",
     "varlen_attention",
+    "write_pages",
 ]
 
 if typing.TYPE_CHECKING:

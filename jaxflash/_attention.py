@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxflash import _checks, _options, _sequences, _values
+from jaxflash import _checks, _options, _quantized, _sequences, _values
 from jaxflash._call import call
 from jaxflash._masks import Mask
+from jaxflash._quantized import Quantized
 from jaxflash._variant import Sizes, Variant
 
 
 def dot_product_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: ArrayLike | Quantized,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     mask: ArrayLike | Mask | None = None,
     *,
@@ -54,7 +55,9 @@ def dot_product_attention(
         576.
       key: (batch, key length, key heads, dim). Key heads must divide query heads: query head n
         reads key head n // (heads / key heads).
-      value: (batch, key length, key heads, value dim).
+      value: (batch, key length, key heads, value dim). Key and value may both be FP8, from
+        `quantize`, and then the query may be too. Such a call has no gradients, and on a GPU needs
+        `implementation="xla"`.
       bias: broadcasts to (batch, heads, query length, key length), in any float dtype. It has a
         gradient.
       mask: booleans that broadcast likewise, True where a score counts, or a mask from
@@ -88,9 +91,9 @@ def dot_product_attention(
         derivatives of a gradient work without it. Static.
 
     Returns:
-      The output, shaped like `query` but for the value's head size, in its dtype. With
-      `return_residual`, a pair of that and the natural log-sum-exp of the scores and the sink:
-      shaped like the output without its last axis, float32 (float64 for float64 inputs) and
+      The output, shaped like `query` but for the value's head size, in its dtype (bfloat16 for
+      FP8). With `return_residual`, a pair of that and the natural log-sum-exp of the scores and the
+      sink: shaped like the output without its last axis, float32 (float64 for float64 inputs) and
       differentiable. A query that sees no key has output 0, residual -inf (or its sink) and
       gradients 0.
 
@@ -102,11 +105,13 @@ def dot_product_attention(
       [2.0, 3.0, 4.0]
     """
     _checks.check_layout(layout)
-    sizes = _checks.check_padded(layout, query, key, value)
+    arrays, scales = _quantized.unwrap(layout == "BNTH", query=query, key=key, value=value)
+    sizes = _checks.check_padded(layout, *arrays, allows_fp8=True)
     options, static = _options.check(
         sizes,
         sizes.batch,
-        jnp.result_type(query),
+        jnp.result_type(arrays[0]),
+        head_scales=scales,
         bias=bias,
         mask=mask,
         segment_ids=segment_ids,
@@ -127,7 +132,7 @@ def dot_product_attention(
         forward_mode=forward_mode,
     )
     lengths = _checks.check_lengths(sizes.batch, query_seq_lengths, key_value_seq_lengths)
-    return _attention([query, key, value], lengths, options, static, layout == "BNTH")
+    return _attention(arrays, lengths, options, static, layout == "BNTH")
 
 
 @partial(jax.jit, static_argnums=(3, 4))

@@ -6,12 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflash import _gradients, _patterns, _primitives, _sequences, _sharding, _tangents
+from jaxflash import (
+    _gradients,
+    _inference,
+    _patterns,
+    _primitives,
+    _sequences,
+    _sharding,
+    _tangents,
+)
 from jaxflash._operands import Operands, Sides
 from jaxflash._options import Options, StaticOptions
 from jaxflash._tiled import passes
 from jaxflash._values import with_rank
-from jaxflash._variant import Sizes, Variant, accumulator_dtype
+from jaxflash._variant import FP8, Sizes, Variant, accumulator_dtype
 
 
 def call(
@@ -34,7 +42,10 @@ def call(
     if mesh := _sharding.explicit_mesh((arrays, queries, keys, options)):
         placement = _sharding.Placement.of(mesh, arrays, variant)
         operands = placement.operands(operands, variant)
-    out, lse = _attend(variant, _sharding.vary_alike(operands), static)
+    attend = partial(_attend, variant, static)
+    if variant.page_size or operands.key.dtype == FP8:
+        attend = _inference.without_derivatives(attend, variant)
+    out, lse = attend(_sharding.vary_alike(operands))
     lse = lse if heads_first else lse.swapaxes(1, 2)
     if placement:
         return placement.result(out, variant), placement.result(lse, variant)
@@ -53,7 +64,7 @@ def assemble(
     is_packed: bool = False,
 ) -> tuple[Operands, Variant]:
     query, key, value = arrays
-    layout = Variant(heads_first)
+    layout = Variant(heads_first, value_dim=static.value_dim)
     sizes = Sizes.of(layout, *arrays)
     if 0 in (sizes.batch, sizes.heads, sizes.query_length, sizes.key_length):
         options = options._replace(mask=None, bias=None)
@@ -64,7 +75,8 @@ def assemble(
 
     offset = options.query_offset
     offset = keys.lengths - queries.lengths if offset is None else offset.reshape(-1)
-    mask = _patterns.split(options.mask, offset)
+    first_new = keys.lengths - queries.lengths if static.page_size else None
+    mask = _patterns.split(options.mask, offset, first_new)
     examples = queries.lengths.size if is_packed else sizes.batch
     variant = Variant(
         heads_first=heads_first,
@@ -78,6 +90,8 @@ def assemble(
         is_banded=bool(mask.windows),
         is_ragged=is_ragged,
         is_windowed=any(window.left is not None for window in mask.windows),
+        page_size=static.page_size,
+        value_dim=static.value_dim,
     )
 
     def place(side: jax.Array) -> jax.Array:
@@ -93,7 +107,7 @@ def assemble(
 
 
 def _attend(
-    variant: Variant, operands: Operands, static: StaticOptions
+    variant: Variant, static: StaticOptions, operands: Operands
 ) -> tuple[jax.Array, jax.Array]:
     if static.is_tiled:
         results = _sharding.automatically(partial(passes.forward, variant=variant), operands)
@@ -108,7 +122,7 @@ def _score_sides(
 ) -> Sides:
     wide = accumulator_dtype(dtype)
 
-    def per_head(x: jax.Array | None) -> jax.Array | None:
+    def per_head(x: jax.Array | None) -> Any:
         return None if x is None else x.astype(wide).reshape(1, x.size, 1, 1)
 
     bias, seeds = options.bias, None
@@ -118,11 +132,23 @@ def _score_sides(
     if static.dropout_rate:
         shape = (1, 1) if static.dropout_broadcast else (examples, heads)
         seeds = jax.random.bits(options.dropout_rng, shape, jnp.uint32)[..., None, None]
+    scale = per_head(options.scale)
+    *factors, value_scale = (per_head(_for_query_heads(x, heads)) for x in options.head_scales)
+    for factor in factors:
+        scale = scale if factor is None else factor * scale
     return Sides(
-        scale=per_head(options.scale),
+        scale=scale,
         sequences=None,
         bias=bias,
         slopes=per_head(options.slopes),
         sinks=per_head(options.sinks),
         seeds=seeds,
+        page_table=None if options.page_table is None else options.page_table[:, None, None],
+        value_scale=value_scale,
     )
+
+
+def _for_query_heads(scales: jax.Array | None, heads: int) -> jax.Array | None:
+    if scales is None or scales.size in (1, heads):
+        return scales
+    return jnp.repeat(scales.ravel(), heads // scales.size)

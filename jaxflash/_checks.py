@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxflash._values import check_integers, describe, is_array
-from jaxflash._variant import Sizes, Variant
+from jaxflash._variant import FP8, Sizes, Variant
 
 MAX_HEAD_DIM = 576
 MAX_LENGTH = 2**30 - 2**10  # kMaxLength in band.h
@@ -40,9 +41,9 @@ def check_implementation(implementation: Any) -> None:
         )
 
 
-def check_padded(layout: str, query: Any, key: Any, value: Any) -> Sizes:
+def check_padded(layout: str, query: Any, key: Any, value: Any, allows_fp8: bool = False) -> Sizes:
     operands = {"query": query, "key": key, "value": value}
-    _check_dtypes(operands)
+    _check_dtypes(operands, allows_fp8)
     axes = _AXES[layout]
     remedy = f"With layout={layout!r}, pass arrays shaped (batch, {axes}) or ({axes})."
     for name, x in operands.items():
@@ -58,12 +59,12 @@ def check_padded(layout: str, query: Any, key: Any, value: Any) -> Sizes:
                 f"`{name}` has shape {x.shape} and `query` has shape {query.shape}, but their "
                 f"batch sizes must be equal. {remedy}"
             )
-    return _check_shapes(Variant(heads_first=layout == "BNTH"), remedy, query, key, value)
+    return _check_shapes(Variant(heads_first=layout == "BNTH"), remedy, operands)
 
 
 def check_packed(query: Any, key: Any, value: Any) -> Sizes:
     operands = {"query": query, "key": key, "value": value}
-    _check_dtypes(operands)
+    _check_dtypes(operands, allows_fp8=True)
     remedy = "Pass arrays shaped (tokens, heads, dim)."
     for name, x in operands.items():
         if x.ndim != 3:
@@ -71,7 +72,14 @@ def check_packed(query: Any, key: Any, value: Any) -> Sizes:
                 f"`{name}` has shape {x.shape}, but must have 3 axes. {remedy} "
                 "For a batch of them, use `jax.vmap`."
             )
-    return _check_shapes(Variant(), remedy, query, key, value)
+    return _check_shapes(Variant(), remedy, operands)
+
+
+def check_paged(query: Any, key_pages: Any, value_pages: Any) -> Sizes:
+    """The key length is that of one page."""
+    operands = {"query": query, "key_pages": key_pages, "value_pages": value_pages}
+    _check_dtypes(operands, allows_fp8=True)
+    return _check_shapes(Variant(), "Pass pages shaped (pages, page size, heads, dim).", operands)
 
 
 def check_lengths(batch: int, query_seq_lengths: Any, key_value_seq_lengths: Any) -> list[Any]:
@@ -83,43 +91,75 @@ def check_lengths(batch: int, query_seq_lengths: Any, key_value_seq_lengths: Any
     ]
 
 
-def _check_shapes(variant: Variant, remedy: str, query: Any, key: Any, value: Any) -> Sizes:
+def check_offsets(name: str, given: Any, tokens: int) -> Any:
+    remedy = "Pass the start of each sequence, and then the end of the last."
+    offsets = check_integers(name, given, None, remedy)
+    if offsets.ndim == 0 or offsets.size == 0:
+        raise ValueError(f"`{name}` has shape {offsets.shape}, but must be a vector. {remedy}")
+    # Reading a JAX array would wait for the device, so the kernels' table clips those instead.
+    on_host = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
+    if on_host and (np.diff(given, prepend=0, append=tokens) < 0).any():
+        raise ValueError(
+            f"`{name}` is {np.array2string(np.asarray(given), threshold=12)}, but must never "
+            f"fall, and must stay between 0 and the {tokens} tokens. {remedy}"
+        )
+    return offsets
+
+
+def check_floats(name: str, x: Any) -> None:
+    if not is_array(x) or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"`{name}` is {describe(x)}, but must be an array of floats. Convert it with "
+            f"`jnp.asarray({name}, jnp.float32)`."
+        )
+
+
+def check_dtype(name: str, x: Any, allows_fp8: bool) -> None:
+    if not is_array(x):
+        raise TypeError(
+            f"`{name}` is {describe(x)}, but must be an array. Convert it with `jnp.asarray`."
+        )
+    allowed = (*_DTYPES, str(FP8)) if allows_fp8 else _DTYPES
+    if str(x.dtype) not in allowed:
+        raise TypeError(
+            f"`{name}` has dtype {x.dtype}, but must be one of {', '.join(allowed)}. "
+            f"Cast it, for example with `{name}.astype(jnp.bfloat16)`."
+        )
+
+
+def _check_shapes(variant: Variant, remedy: str, operands: dict[str, Any]) -> Sizes:
+    (_, query), (key_name, key), (value_name, value) = operands.items()
     full = [
         jax.ShapeDtypeStruct((1,) * (4 - x.ndim) + x.shape, x.dtype) for x in (query, key, value)
     ]
     if full[1].shape[:-1] != full[2].shape[:-1]:
         raise ValueError(
-            f"`value` has shape {value.shape} and `key` has shape {key.shape}, but their lengths "
-            f"and head counts must be equal. {remedy}"
+            f"`{value_name}` has shape {value.shape} and `{key_name}` has shape {key.shape}, but "
+            f"their lengths and head counts must be equal. {remedy}"
         )
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(
-            f"`key` has head size {key.shape[-1]} and `query` has head size {query.shape[-1]}, "
-            f"but they must be equal. {remedy}"
+            f"`{key_name}` has head size {key.shape[-1]} and `query` has head size "
+            f"{query.shape[-1]}, but they must be equal. {remedy}"
         )
     sizes = Sizes.of(variant, *full)
     if sizes.kv_heads == 0 or sizes.heads % sizes.kv_heads:
         raise ValueError(
-            f"`key` has {sizes.kv_heads} heads, which does not divide the {sizes.heads} heads of "
-            f"`query`. Check the axis order. {remedy}"
+            f"`{key_name}` has {sizes.kv_heads} heads, which does not divide the {sizes.heads} "
+            f"heads of `query`. Check the axis order. {remedy}"
         )
-    _check_limits(sizes)
+    _check_limits(sizes, value_name)
     return sizes
 
 
-def _check_dtypes(operands: dict[str, Any]) -> None:
+def _check_dtypes(operands: dict[str, Any], allows_fp8: bool) -> None:
     for name, x in operands.items():
-        if not is_array(x):
-            raise TypeError(
-                f"`{name}` is {describe(x)}, but must be an array. Convert it with `jnp.asarray`."
-            )
-        if str(x.dtype) not in _DTYPES:
-            raise TypeError(
-                f"`{name}` has dtype {x.dtype}, but must be one of {', '.join(_DTYPES)}. "
-                f"Cast it, for example with `{name}.astype(jnp.bfloat16)`."
-            )
+        check_dtype(name, x, allows_fp8)
     # Without jax_enable_x64, a float64 NumPy array stands for float32.
     dtypes = {name: jax.dtypes.canonicalize_dtype(x.dtype) for name, x in operands.items()}
+    if FP8 in dtypes.values():
+        _check_fp8_mix(dtypes)
+        return
     for name, dtype in dtypes.items():
         if dtype != dtypes["query"]:
             raise TypeError(
@@ -128,8 +168,23 @@ def _check_dtypes(operands: dict[str, Any]) -> None:
             )
 
 
-def _check_limits(sizes: Sizes) -> None:
-    for name, size in (("query", sizes.head_dim), ("value", sizes.value_dim)):
+def _check_fp8_mix(dtypes: dict[str, Any]) -> None:
+    some_fp8 = next(name for name, dtype in dtypes.items() if dtype == FP8)
+    for name, dtype in dtypes.items():
+        if name != "query" and dtype != FP8:
+            raise TypeError(
+                f"`{name}` has dtype {dtype}, but `{some_fp8}` is FP8, so both keys and values "
+                f"must be. Pass `jaxflash.quantize({name})`."
+            )
+    if dtypes["query"] == np.float64:
+        raise TypeError(
+            "`query` has dtype float64, but over FP8 keys it may have at most 32 bits. Cast it "
+            "with `query.astype(jnp.float32)`."
+        )
+
+
+def _check_limits(sizes: Sizes, value_name: str) -> None:
+    for name, size in (("query", sizes.head_dim), (value_name, sizes.value_dim)):
         if not 1 <= size <= MAX_HEAD_DIM:
             raise ValueError(
                 f"`{name}` has head size {size}, but must have one from 1 to {MAX_HEAD_DIM}. "

@@ -9,12 +9,22 @@ import numpy as np
 from jaxflash import _custom_call, _native  # type: ignore[attr-defined]
 from jaxflash._custom_call import BufferType
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
-from jaxflash._variant import Partition, Sizes, Variant, accumulator_dtype
+from jaxflash._variant import Partition, Sizes, Variant, accumulator_dtype, output_dtype
 
 _VERSION = np.int64(1)  # of the calls' operands and attributes, which exported programs store
 
 # In the order of call.h's PatternKind.
-_PATTERN_KINDS = "Both", "Either", "Diagonals", "Prefix", "Chunks", "Segments", "Blocks", "Bits"
+_PATTERN_KINDS = (
+    "Both",
+    "Either",
+    "Diagonals",
+    "Prefix",
+    "Chunks",
+    "Segments",
+    "Blocks",
+    "Bits",
+    "NewTokens",
+)
 
 for _name, _handler in _native.cpu_handlers.items():
     _custom_call.register(_name, _handler, "cpu")
@@ -22,6 +32,7 @@ for _name, _handler in _native.cpu_handlers.items():
 
 def _attributes(variant: Variant) -> dict[str, Any]:
     nodes = [(_PATTERN_KINDS.index(kind), *sizes, 0, 0)[:3] for kind, sizes in variant.pattern]
+    optional = dict(page_size=variant.page_size, value_dim=variant.value_dim)
     return dict(
         version=_VERSION,
         heads_first=variant.heads_first,
@@ -30,6 +41,7 @@ def _attributes(variant: Variant) -> dict[str, Any]:
         soft_cap=np.float64(variant.soft_cap or 0),
         dropout_threshold=np.uint32(variant.dropout_threshold),
         dropout_gain=np.float64(variant.dropout_gain),
+        **{name: np.int64(size) for name, size in optional.items() if size},
     )
 
 
@@ -61,7 +73,9 @@ def forward(operands: Operands, variant: Variant, partition: Partition) -> list[
     sizes = Sizes.of(variant, query, key, value)
     types, _ = _custom_call.argument_types(operands, None, variant, partition)
     results = dict(
-        out=replace(types.query, shape=(*query.shape[:-1], sizes.value_dim)),
+        out=replace(
+            types.query, shape=(*query.shape[:-1], sizes.value_dim), dtype=output_dtype(query.dtype)
+        ),
         stats=BufferType(sizes.stats_shape, accumulator_dtype(query.dtype), -3, partition.groups),
     )
     found = _call("jaxflash_cpu_forward", operands, types, results, **_attributes(variant))

@@ -37,9 +37,11 @@ def _automatic_devices(ctx: Any) -> int:
     return max(devices // math.prod(mesh.shape[name] for name in mesh.explicit_axes), 1)
 
 
-def _partition(sizes: Sizes, devices: int) -> Partition:
-    heads = sizes.kv_heads if sizes.kv_heads > 1 else sizes.heads
-    groups = tuple(math.gcd(size, devices) for size in (*sizes.batch_shape, heads))
+def _partition(sizes: Sizes, variant: Variant, devices: int) -> Partition:
+    axes = *sizes.batch_shape, sizes.kv_heads if sizes.kv_heads > 1 else sizes.heads
+    if variant.page_size:  # groups that shared a cache would each get a copy of it
+        axes = *[1] * len(sizes.batch_shape), sizes.kv_heads
+    groups = tuple(math.gcd(size, devices) for size in axes)
     parts = min(math.prod(groups), devices)
     return Partition(parts, groups) if parts > 1 else Partition()
 
@@ -63,9 +65,10 @@ def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, *
         (query, key, value, sides), *outcome = tree.unflatten(leaves)
         sizes = Sizes.of(variant, query, key, value)
         examples = *sizes.batch_shape, variant.sequences
-        key, value = (_limit_sharing(x, sizes.batch_shape) for x in (key, value))
+        key, value = jax.tree.map(lambda x: _limit_sharing(x, sizes.batch_shape), (key, value))
         sides = jax.tree.map(lambda x: _limit_sharing(x, examples), sides)
-        operands, partition = Operands(query, key, value, sides), _partition(sizes, devices)
+        operands = Operands(query, key, value, sides)
+        partition = _partition(sizes, variant, devices)
         return jax.tree.leaves(function(operands, *outcome, variant, partition, **rest))
 
     lowered = _sharding.on_each_shard(on_shard, ctx.avals_in, ctx.avals_out)

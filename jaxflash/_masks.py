@@ -215,6 +215,21 @@ class Dense(Mask):
         return [with_rank(self.values, 4).shape[:2]]
 
 
+@_mask_type
+class NewTokens(Mask):
+    """What an array means to `paged_attention`. It never reaches the caller."""
+
+    values: Any
+    size: int = _static()
+
+    def _check(self, shape: ScoreShape) -> None:
+        full = *shape[:2], self.size, self.size
+        _values.check_broadcast("mask", self.values.shape, full, "batch, heads, new, new")
+
+
+BY_POSITION = Window, Chunks, Prefix
+
+
 def as_mask(mask: Any) -> Mask:
     if isinstance(mask, Mask):
         return mask

@@ -10,19 +10,21 @@ class Sides(NamedTuple):
     may have size 1.
     """
 
-    scale: Any  # one accumulator value
+    scale: Any  # one accumulator value. It differs by head only for FP8.
     sequences: Any  # one row of int32: band.h's Sequence
     bias: Any = None  # (query length or 1, key length or 1), in its own float dtype
     slopes: Any = None  # one accumulator value
     sinks: Any = None  # one accumulator value
     seeds: Any = None  # one uint32; see dropout.h
     patterns: tuple[Any, ...] = ()  # see pattern.h
+    page_table: Any = None  # one row of int32; see pages.h
+    value_scale: Any = None  # one accumulator value, which multiplies the output
 
 
 class Operands(NamedTuple):
     query: Any
     key: Any
-    value: Any
+    value: Any  # or None; see Variant.value_dim
     sides: Sides
 
 

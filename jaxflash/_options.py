@@ -34,6 +34,8 @@ class Options(NamedTuple):
     slopes: Any
     sinks: Any
     dropout_rng: Any
+    head_scales: tuple[Any, ...]  # of a quantized query, key and value
+    page_table: Any = None
 
 
 class StaticOptions(NamedTuple):
@@ -45,6 +47,8 @@ class StaticOptions(NamedTuple):
     forward_mode: bool = False
     highest_precision: bool = False
     is_tiled: bool = False  # plain JAX in place of the kernels
+    page_size: int = 0  # this and the next as in Variant
+    value_dim: int = 0
 
 
 def check(
@@ -52,6 +56,7 @@ def check(
     examples: int,
     dtype: Any,
     *,
+    head_scales: tuple[Any, ...] = (None, None, None),
     bias: Any = None,
     segment_ids: Any = None,
     implementation: Any = None,
@@ -89,6 +94,7 @@ def check(
         slopes=_per_head("alibi_slopes", alibi_slopes, sizes.heads),
         sinks=_per_head("sinks", sinks, sizes.heads),
         dropout_rng=_dropout_rng(dropout_rng, rate) if rate else None,
+        head_scales=head_scales,
     )
     return options, StaticOptions(
         soft_cap=_soft_cap(logits_soft_cap),

@@ -23,10 +23,11 @@ class SplitMask(NamedTuple):
     operands: tuple[jax.Array, ...]  # each (examples or 1, heads or 1, rows, cols)
 
 
-def split(mask: Mask | None, offset: jax.Array) -> SplitMask:
+def split(mask: Mask | None, offset: jax.Array, first_new: Any = None) -> SplitMask:
+    """`first_new` is the index of each sequence's first new key, which only pages have."""
     factors = [] if mask is None else _factors(mask)
     rest = _masks.all_of([x for x in factors if not isinstance(x, _masks.Window)])
-    steps = [] if rest is None else _postfix(rest, offset)
+    steps = [] if rest is None else _postfix(rest, offset, first_new)
     operands = tuple(operand for _, operand in steps if operand is not None)
     if len(operands) > MAX_OPERANDS:
         raise ValueError(
@@ -41,14 +42,14 @@ def _factors(mask: Mask) -> list[Mask]:
     return _factors(mask.first) + _factors(mask.second) if isinstance(mask, _masks.Both) else [mask]
 
 
-def _postfix(mask: Any, offset: jax.Array) -> list[tuple[PatternNode, Any]]:
+def _postfix(mask: Any, offset: jax.Array, first_new: Any) -> list[tuple[PatternNode, Any]]:
     def row(*values: Any) -> jax.Array:
         return jnp.stack(values, -1).astype(jnp.int32).reshape(-1, 1, 1, len(values))
 
     match type(mask):
         case _masks.Both | _masks.Either:
-            parts = _postfix(mask.first, offset) + _postfix(mask.second, offset)
-            return [*parts, (PatternNode(type(mask).__name__), None)]
+            first, second = (_postfix(x, offset, first_new) for x in (mask.first, mask.second))
+            return [*first, *second, (PatternNode(type(mask).__name__), None)]
         case _masks.Window:
             return [(PatternNode("Diagonals"), row(*mask.diagonals(offset)))]
         case _masks.Chunks:
@@ -59,6 +60,8 @@ def _postfix(mask: Any, offset: jax.Array) -> list[tuple[PatternNode, Any]]:
             return [(PatternNode("Segments"), _segment_groups(mask.query_ids, mask.key_ids))]
         case _masks.Blocks:
             return [(PatternNode("Blocks", mask.sizes), with_rank(mask.layout, 4))]
+        case _masks.NewTokens:
+            return [(PatternNode("NewTokens", (mask.size,)), _new_rows(mask.values, first_new))]
         case _:
             return [(PatternNode("Bits"), _pack_bits(with_rank(mask.values, 4)))]
 
@@ -72,6 +75,13 @@ def _pack_bits(mask: jax.Array) -> jax.Array:
     bits = jnp.pad(mask, [(0, 0)] * 3 + [(0, 32 * words - keys)]).reshape(*leading, words, 32)
     shifted = (bits[..., i].astype(jnp.uint32) << i for i in range(32))
     return functools.reduce(operator.or_, shifted)
+
+
+def _new_rows(mask: jax.Array, first_new: jax.Array) -> jax.Array:
+    words = _pack_bits(with_rank(mask, 4))
+    first = first_new.astype(jnp.uint32)[:, None, None, None]
+    rows = jnp.broadcast_shapes(first.shape[:3], words.shape[:3])
+    return jnp.concatenate([jnp.broadcast_to(x, rows + x.shape[3:]) for x in (first, words)], -1)
 
 
 def _segment_groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:

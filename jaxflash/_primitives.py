@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 
 from jaxflash import _lowering
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
-from jaxflash._variant import Sizes, Variant, accumulator_dtype
+from jaxflash._variant import Sizes, Variant, accumulator_dtype, output_dtype
 
 # Given a tree of the operands' indices and the unmapped ones, picks those that vmap need not copy.
 FindShared: TypeAlias = Callable[[Any, set[int]], set[int]]
@@ -45,7 +45,8 @@ def _with_batch_of(query: Any, x: Any, axes: int) -> Any:
 def forward_types(operands: Operands, variant: Variant) -> list[Any]:
     query, key, value, _ = operands
     sizes = Sizes.of(variant, query, key, value)
-    out = query.update(shape=(*query.shape[:-1], sizes.value_dim), weak_type=False)
+    shape = *query.shape[:-1], sizes.value_dim
+    out = query.update(shape=shape, dtype=output_dtype(query.dtype), weak_type=False)
     return [out, _per_head_type(query, variant, sizes.query_length, 2)]
 
 

@@ -118,7 +118,7 @@ class Placement(NamedTuple):
     @classmethod
     def of(cls, mesh: Any, arrays: Sequence[jax.Array], layout: Variant) -> "Placement":
         """Follows the query, or the key or value along an axis where the query is not sharded."""
-        specs = [jax.typeof(x).sharding.spec for x in arrays]
+        specs = [jax.typeof(x).sharding.spec for x in arrays if x is not None]
         taken = set(_names(specs[0]))
 
         def choose(axis: int) -> tuple[Any, ...]:
@@ -136,7 +136,7 @@ class Placement(NamedTuple):
         return Operands(
             self._move(query, variant.head_axis, self.heads),
             self._keys(key, variant.head_axis),
-            self._keys(value, variant.head_axis),
+            None if value is None else self._keys(value, variant.head_axis),
             jax.tree.map(lambda x: self._move(x, -3, self.heads), sides),
         )
 

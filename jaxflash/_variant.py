@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+
+FP8 = np.dtype(jnp.float8_e4m3fn)
 
 
 class PatternNode(NamedTuple):
@@ -33,6 +36,8 @@ class Variant:
     is_banded: bool = False
     is_ragged: bool = False
     is_windowed: bool = False  # the band has a left edge
+    page_size: int = 0  # unless 0, key and value are a cache of pages: see pages.h
+    value_dim: int = 0  # unless 0, the value is None and stands for the key's first channels
 
     @property
     def dropout_threshold(self) -> int:
@@ -71,7 +76,7 @@ class Sizes(NamedTuple):
             query_length=query.shape[length],
             key_length=key.shape[length],
             head_dim=query.shape[-1],
-            value_dim=value.shape[-1],
+            value_dim=variant.value_dim or value.shape[-1],
         )
 
     @property
@@ -89,6 +94,10 @@ class Partition(NamedTuple):
 
     devices: int = 1
     groups: tuple[int, ...] = ()  # the most parts of each batch axis, and then of the heads
+
+
+def output_dtype(query_dtype: Any) -> np.dtype:
+    return np.dtype(jnp.bfloat16 if query_dtype == FP8 else query_dtype)
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype:

@@ -5,17 +5,17 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxflash import _checks, _masks, _options, _sequences, _values
+from jaxflash import _checks, _masks, _options, _quantized, _sequences, _values
 from jaxflash._call import call
+from jaxflash._quantized import Quantized
 
 
 def varlen_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: ArrayLike | Quantized,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     cu_seqlens_q: ArrayLike,
     cu_seqlens_k: ArrayLike,
     *,
@@ -62,10 +62,11 @@ def varlen_attention(
       >>> jaxflash.varlen_attention(q, k, v, offsets, offsets).ravel().tolist()
       [3.0, 3.0, 6.0, 0.0]
     """
-    sizes = _checks.check_packed(query, key, value)
+    arrays, scales = _quantized.unwrap(query=query, key=key, value=value)
+    sizes = _checks.check_packed(*arrays)
     offsets = [
-        _check_offsets("cu_seqlens_q", cu_seqlens_q, sizes.query_length),
-        _check_offsets("cu_seqlens_k", cu_seqlens_k, sizes.key_length),
+        _checks.check_offsets("cu_seqlens_q", cu_seqlens_q, sizes.query_length),
+        _checks.check_offsets("cu_seqlens_k", cu_seqlens_k, sizes.key_length),
     ]
     if offsets[0].shape != offsets[1].shape:
         raise ValueError(
@@ -76,7 +77,8 @@ def varlen_attention(
     options, static = _options.check(
         sizes,
         len(offsets[0]) - 1,
-        jnp.result_type(query),
+        jnp.result_type(arrays[0]),
+        head_scales=scales,
         mask=mask,
         scale=scale,
         is_causal=is_causal,
@@ -94,30 +96,14 @@ def varlen_attention(
         implementation=implementation,
         forward_mode=forward_mode,
     )
-    return _attention([query, key, value], offsets, options, static)
-
-
-def _check_offsets(name: str, given: Any, tokens: int) -> Any:
-    remedy = "Pass the start of each sequence, and then the end of the last."
-    offsets = _values.check_integers(name, given, None, remedy)
-    if offsets.ndim == 0 or offsets.size == 0:
-        raise ValueError(f"`{name}` has shape {offsets.shape}, but must be a vector. {remedy}")
-    # Reading a JAX array would wait for the device, so the kernels' table clips those instead.
-    on_host = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
-    if on_host and (np.diff(given, prepend=0, append=tokens) < 0).any():
-        raise ValueError(
-            f"`{name}` is {np.array2string(np.asarray(given), threshold=12)}, but must never "
-            f"fall, and must stay between 0 and the {tokens} tokens. {remedy}"
-        )
-    return offsets
+    return _attention(arrays, offsets, options, static)
 
 
 def _check_mask(mask: Any) -> None:
-    by_position = _masks.Window, _masks.Chunks, _masks.Prefix
     if mask is None:
         return
     for part in mask._leaves() if isinstance(mask, _masks.Mask) else [mask]:
-        if not isinstance(part, by_position):
+        if not isinstance(part, _masks.BY_POSITION):
             raise TypeError(
                 f"`mask` holds {_values.describe(part)}, but with packed tokens it must be built "
                 "from `causal`, `window`, `chunks` and `prefix`. For other masks, use "

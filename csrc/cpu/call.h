@@ -10,7 +10,7 @@
 
 namespace jaxflash::cpu {
 
-enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
+enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kFloat8 };
 
 // A (batch, position, head, channel) array whose channels are adjacent. Strides count elements.
 struct Tensor {
@@ -31,6 +31,7 @@ struct Tensor {
 struct Shape {
   int batch_size, sequences, key_heads, group_size;
   int query_length, key_length;  // of the arrays
+  int page_size;                 // 0 unless the keys' array is a paged cache
 
   int examples() const { return batch_size * sequences; }
   int heads() const { return key_heads * group_size; }
@@ -38,7 +39,17 @@ struct Shape {
 };
 
 // In the order of _cpu.py's _PATTERN_KINDS.
-enum class PatternKind { kBoth, kEither, kDiagonals, kPrefix, kChunks, kSegments, kBlocks, kBits };
+enum class PatternKind {
+  kBoth,
+  kEither,
+  kDiagonals,
+  kPrefix,
+  kChunks,
+  kSegments,
+  kBlocks,
+  kBits,
+  kNewTokens
+};
 
 // A combination's second part is the node before it.
 struct PatternNode {
@@ -50,7 +61,7 @@ struct PatternNode {
 
 // The data of an option that is off is null.
 struct Sides {
-  Side scale, sequences, bias, slopes, sinks, seeds;
+  Side scale, sequences, bias, slopes, sinks, seeds, page_table, value_scale;
   Dtype bias_dtype;
   std::vector<PatternNode> pattern;  // in postfix order
   double soft_cap;                   // 0 for none

@@ -1,4 +1,4 @@
-// The 16-bit formats. Conversions are free of branches, so that loops over them vectorise, and of
+// The narrow formats. Conversions are free of branches, so that loops over them vectorise, and of
 // subnormal floats, which XLA's threads flush to zero.
 #pragma once
 
@@ -58,6 +58,25 @@ class Float16 {
   static constexpr int32_t kSmallestNormal = 0x0400, kInfinity = 0x7c00, kNan = 0x7e00;
 
   uint16_t bits_;
+};
+
+// float8_e4m3fn, which has no infinities. It is only ever read.
+class Float8 {
+ public:
+  operator float() const {
+    const int32_t magnitude = bits_ & 0x7f;
+    const uint32_t normal = (magnitude << 20) + kExponentGap;
+    const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-9f);
+    uint32_t wide = magnitude < kSmallestNormal ? subnormal : normal;
+    wide = magnitude == kNan ? kWideNan : wide;
+    return bit_cast<float>(wide | uint32_t{bits_} >> 7 << 31);
+  }
+
+ private:
+  static constexpr uint32_t kExponentGap = (127 - 7) << 23, kWideNan = 0x7fc00000;
+  static constexpr int32_t kSmallestNormal = 0x08, kNan = 0x7f;
+
+  uint8_t bits_;
 };
 
 }  // namespace jaxflash::cpu

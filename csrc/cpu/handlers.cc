@@ -65,6 +65,11 @@ class Attributes {
     return *value;
   }
 
+  // For an attribute that a program leaves out when its option is off.
+  int64_t size_or_zero(std::string_view name) const {
+    return values_.contains(name) ? get<int64_t>(name) : 0;
+  }
+
  private:
   ffi::Dictionary values_;
 };
@@ -91,8 +96,10 @@ struct Common {
                                attributes.get<Integers>("argument_axes"))),
         results(read_buffers(wanted, attributes.get<std::string_view>("result_names"),
                              attributes.get<Integers>("result_axes"))),
-        operands(arguments, attributes.get<bool>("heads_first")),
-        inputs(operands.inputs(attributes.get<int64_t>("sequences"))) {
+        operands(arguments, attributes.get<bool>("heads_first"),
+                 attributes.size_or_zero("value_dim")),
+        inputs(operands.inputs(attributes.get<int64_t>("sequences"),
+                               attributes.size_or_zero("page_size"))) {
     const SideAttributes options{
         attributes.get<Integers>("pattern"), attributes.get<double>("soft_cap"),
         attributes.get<uint32_t>("dropout_threshold"), attributes.get<double>("dropout_gain")};
@@ -116,10 +123,18 @@ ffi::Error forward(ffi::ThreadPool pool, ffi::RemainingArgs given, ffi::Remainin
   });
 }
 
+void check_has_gradients(const Inputs& inputs, const Buffers& arguments) {
+  if (inputs.shape.page_size || inputs.key.dtype == Dtype::kFloat8 || !arguments.find("value") ||
+      inputs.sides.scale.heads != 1 || inputs.sides.value_scale.data) {
+    refuse("the backward takes no pages, FP8, values within the keys or scales for each head.");
+  }
+}
+
 ffi::Error backward(ffi::ThreadPool pool, ffi::RemainingArgs given, ffi::RemainingRets wanted,
                     ffi::Dictionary values) {
   return report_failure([&] {
     const auto [attributes, arguments, results, operands, inputs] = Common(given, wanted, values);
+    check_has_gradients(inputs, arguments);
     const bool raw_dq = attributes.get<bool>("raw_dq");
     const BackwardCall call{
         inputs,

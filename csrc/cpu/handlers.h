@@ -21,6 +21,13 @@
 
 // inputs -> out, stats
 // More attributes: version, heads_first, sequences, and those of sides.h.
+//
+// Only the forward takes these:
+//   - The attribute page_size with the side page_table. Key and value are then a cache: see
+//   pages.h.
+//   - The attribute value_dim in place of the value, which is then the key's first channels.
+//   - Key and value in float8_e4m3fn, and with them the query, which makes out bfloat16.
+//   - A scale for each head, and the side value_scale, which multiplies out.
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxflashCpuForward);
 
 // inputs, out, stats, d_out, d_lse -> dq, dk, dv, d_bias, d_slopes

@@ -4,16 +4,20 @@
 
 namespace jaxflash::cpu {
 
-Operands::Operands(const Buffers& arguments, bool heads_first)
+Operands::Operands(const Buffers& arguments, bool heads_first, int64_t value_dim)
     : query_(arguments.get("query")),
       key_(arguments.get("key")),
-      value_(arguments.get("value")),
-      heads_first_(heads_first) {
+      value_(value_dim ? key_ : arguments.get("value")),
+      heads_first_(heads_first),
+      is_value_in_key_(value_dim != 0) {
   const size_t rank = std::max<size_t>(query_.shape.size(), 4);
   const size_t length_axis = rank - (heads_first ? 2 : 3), head_axis = rank - (heads_first ? 3 : 2);
   for (const Array* array : {&query_, &key_, &value_}) expect_axes(*array, rank);
   element_ = query_.type;
   real_ = element_ == DataType::F64 ? DataType::F64 : DataType::F32;
+  const bool keys_widen = key_.type == DataType::F8E4M3FN && real_ == DataType::F32;
+  key_element_ = keys_widen ? key_.type : element_;
+  out_element_ = element_ == DataType::F8E4M3FN ? DataType::BF16 : element_;
   batch_shape_ = leading_axes(query_);
   int64_t batch_size = 1;
   for (int64_t size : batch_shape_) batch_size *= size;
@@ -26,23 +30,29 @@ Operands::Operands(const Buffers& arguments, bool heads_first)
   query_length_ = query_.shape[length_axis];
   key_length_ = key_.shape[length_axis];
   key_channels_ = query_.shape.back();
-  value_channels_ = value_.shape.back();
+  if (value_dim < 0 || value_dim > key_channels_) {
+    refuse("`value_dim` is ", value_dim, ", but must lie between 0 and ", key_channels_, ".");
+  }
+  value_channels_ = is_value_in_key_ ? value_dim : value_.shape.back();
   if (query_heads_ % key_heads_ != 0) {
     refuse("`key` has ", key_heads_, " heads, which does not divide the ", query_heads_,
            " heads of `query`.");
   }
 }
 
-Inputs Operands::inputs(int64_t sequences) const {
+Inputs Operands::inputs(int64_t sequences, int64_t page_size) const {
   if (sequences < 1 || sequences > kMaxLength / batch_size_) {
     refuse("`sequences` is ", sequences, ", but must lie between 1 and ", kMaxLength / batch_size_,
            ".");
   }
+  if (page_size < 0 || (page_size && key_length_ % page_size != 0)) {
+    refuse("`page_size` is ", page_size, ", but must divide the ", key_length_, " rows of `key`.");
+  }
   return {{batch_size_, static_cast<int>(sequences), key_heads_, query_heads_ / key_heads_,
-           query_length_, key_length_},
+           query_length_, key_length_, static_cast<int>(page_size)},
           like_query(query_),
           shared_keys(key_, key_channels_),
-          shared_keys(value_, value_channels_),
+          values(),
           /*sides=*/{}};
 }
 
@@ -62,7 +72,7 @@ Tensor Operands::like_value(const Array& array) const {
 }
 
 Tensor Operands::like_out(const Array& array) const {
-  return tensor(array, batch_shape_, element_, query_length_, query_heads_, value_channels_,
+  return tensor(array, batch_shape_, out_element_, query_length_, query_heads_, value_channels_,
                 heads_first_);
 }
 
@@ -78,10 +88,16 @@ Tensor Operands::per_row(const std::optional<Array>& array) const {
 }
 
 Tensor Operands::shared_keys(const Array& array, int channels) const {
-  Tensor keys =
-      tensor(array, leading_axes(array), element_, key_length_, key_heads_, channels, heads_first_);
+  Tensor keys = tensor(array, leading_axes(array), key_element_, key_length_, key_heads_, channels,
+                       heads_first_);
   keys.sharing = check_sharing(array, batch_shape_);
   return keys;
+}
+
+Tensor Operands::values() const {
+  Tensor values = shared_keys(value_, is_value_in_key_ ? key_channels_ : value_channels_);
+  values.channels = value_channels_;
+  return values;
 }
 
 Tensor Operands::tensor(const Array& array, const Extents& batch_shape, DataType type,

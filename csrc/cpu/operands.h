@@ -12,10 +12,11 @@ namespace jaxflash::cpu {
 // std::invalid_argument for an array whose shape or dtype does not fit them.
 class Operands {
  public:
-  Operands(const Buffers& arguments, bool heads_first);
+  // A `value_dim` other than 0 makes the key's first channels the value.
+  Operands(const Buffers& arguments, bool heads_first, int64_t value_dim);
 
   const Extents& batch_shape() const { return batch_shape_; }
-  Inputs inputs(int64_t sequences) const;  // without their sides
+  Inputs inputs(int64_t sequences, int64_t page_size) const;  // without their sides
 
   // These have the whole batch.
   Tensor like_query(const Array& array, bool is_real = false) const;
@@ -29,12 +30,13 @@ class Operands {
   using DataType = xla::ffi::DataType;
 
   Tensor shared_keys(const Array& array, int channels) const;
+  Tensor values() const;
   Tensor tensor(const Array& array, const Extents& batch_shape, DataType type, int64_t length,
                 int64_t heads, int channels, bool heads_first) const;
 
   Array query_, key_, value_;
-  bool heads_first_;
-  DataType element_, real_;
+  bool heads_first_, is_value_in_key_;
+  DataType element_, key_element_, out_element_, real_;
   Extents batch_shape_;
   int batch_size_, query_heads_, key_heads_;
   int query_length_, key_length_, key_channels_, value_channels_;

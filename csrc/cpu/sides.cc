@@ -49,7 +49,23 @@ Side check_bias(const FullSide& full, const std::optional<Array>& bias, DataType
                     last[-1] == 1 ? 1 : full.shape.key_length);
 }
 
-// Sequences that lie end to end and fill the arrays write every result exactly once.
+// The table's entries need no check, since pages.h clamps them.
+Side check_page_table(const FullSide& full, const Buffers& arguments) {
+  const int page_size = full.shape.page_size;
+  if (!page_size) {
+    if (arguments.find("page_table")) refuse("the call has a `page_table`, but no `page_size`.");
+    return {};
+  }
+  if (arguments.find("bias")) refuse("a call with pages takes no `bias`.");
+  const Side table = check_side(full, arguments.get("page_table"), DataType::S32, 1, kAnySize);
+  if (table.heads != 1 || table.cols > kMaxLength / page_size) {
+    refuse("`page_table` must be the same for all heads, and span at most ", kMaxLength, " keys.");
+  }
+  return table;
+}
+
+// Sequences that lie end to end and fill the arrays write every result exactly once. With pages,
+// each sequence's keys fill its own row of the page table instead.
 void check_table(const Shape& shape, const Sides& sides) {
   const auto follows = [](int& end, int start, int rows, int length, int limit) {
     if (start != end || length < 0 || length > rows || rows > limit - end) return false;
@@ -57,20 +73,21 @@ void check_table(const Shape& shape, const Sides& sides) {
     return true;
   };
   const auto is_shift = [](int value) { return value >= -kMaxShift && value <= kMaxShift; };
+  const int key_rows = shape.page_size ? sides.page_table.cols * shape.page_size : shape.key_length;
   for (int batch = 0; batch < shape.batch_size; ++batch) {
     int queries = 0, keys = 0;
     bool is_valid = true;
     for (int n = 0; n < shape.sequences && is_valid; ++n) {
       const Sequence own = sides.sequence(batch * shape.sequences + n);
-      is_valid =
-          follows(queries, own.query_start, own.query_rows, own.band.query_length,
-                  shape.query_length) &&
-          follows(keys, own.key_start, own.key_rows, own.band.key_length, shape.key_length) &&
-          is_shift(own.band.low) && is_shift(own.band.high) && is_shift(own.query_offset);
+      if (shape.page_size) keys = 0;
+      is_valid = follows(queries, own.query_start, own.query_rows, own.band.query_length,
+                         shape.query_length) &&
+                 follows(keys, own.key_start, own.key_rows, own.band.key_length, key_rows) &&
+                 is_shift(own.band.low) && is_shift(own.band.high) && is_shift(own.query_offset);
     }
-    if (!is_valid || queries != shape.query_length || keys != shape.key_length) {
+    if (!is_valid || queries != shape.query_length || keys != key_rows) {
       refuse("the sequences of batch element ", batch, " must lie end to end and fill its ",
-             shape.query_length, " queries and ", shape.key_length,
+             shape.query_length, " queries and ", key_rows,
              " keys, with lengths within their rows, and diagonals and offsets within ", kMaxShift,
              ".");
     }
@@ -97,6 +114,8 @@ Side check_pattern_operand(const FullSide& full, const PatternNode& node, const 
       return check(DataType::PRED, kAnySize, kAnySize, /*sizes=*/2);
     case PatternKind::kBits:
       return check(DataType::U32, kAnySize, kAnySize);
+    case PatternKind::kNewTokens:
+      return check(DataType::U32, kAnySize, kAnySize, /*sizes=*/1);
     default:
       refuse("`pattern` holds the unknown kind ", static_cast<int>(node.kind), ".");
   }
@@ -146,14 +165,14 @@ Sides check_sides(const Inputs& inputs, const Extents& batch_shape, const Buffer
                     check_option(full, arguments.find("slopes"), real),
                     check_option(full, arguments.find("sinks"), real),
                     check_option(full, arguments.find("seeds"), DataType::U32),
+                    check_page_table(full, arguments),
+                    check_option(full, arguments.find("value_scale"), real),
                     bias ? kernel_dtype(*bias) : inputs.query.dtype,
                     check_pattern(full, attributes.pattern, arguments.all("patterns")),
                     attributes.soft_cap,
                     attributes.dropout_threshold,
                     attributes.dropout_gain};
-  if (sides.scale.heads != 1 || sides.sequences.heads != 1) {
-    refuse("`scale` and `sequences` must be the same for all heads.");
-  }
+  if (sides.sequences.heads != 1) refuse("`sequences` must be the same for all heads.");
   check_table(inputs.shape, sides);
   return sides;
 }

@@ -86,6 +86,10 @@ class TilePattern {
           return Blocks{node.operand.matrix<Blocks::Value>(example_, head), node.sizes[0],
                         node.sizes[1]};
         });
+      case PatternKind::kNewTokens:
+        return action([&](int head) {
+          return NewTokens{node.operand.matrix<u32>(example_, head), node.sizes[0]};
+        });
       default:
         return action([&](int head) { return Bits{node.operand.matrix<u32>(example_, head)}; });
     }

@@ -145,6 +145,24 @@ struct Bits {
   }
 };
 
+// A boolean array among a sequence's first `size` queries and first `size` new keys. Every other
+// score counts. Each row holds the index of the first new key, and then 32 keys to a word.
+struct NewTokens {
+  using Value = u32;
+  SideMatrix<u32> values;
+  int size;
+
+  JF_INLINE bool visible(int query, int key) const {
+    const u32 place = u32(key) - *values.data;  // an older key wraps past `size`
+    return query >= size || place >= u32(size) ||
+           (values.at(query, 1 + (place >> 5)) >> (place & 31) & 1);
+  }
+  JF_INLINE Coverage coverage(Span queries, Span keys) const {
+    const i64 first = int(*values.data);
+    return {true, queries.begin >= size || keys.end <= first || keys.begin >= first + size};
+  }
+};
+
 // The rest is for kernels that know their pattern when they are compiled. `at` builds it for one
 // head of one example from the call's pattern operands.
 

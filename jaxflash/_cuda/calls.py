@@ -17,7 +17,7 @@ from jaxflash._operands import Gradients, Operands, Outcome, Wanted
 from jaxflash._plan import hopper, portable
 from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
-from jaxflash._variant import Partition, Sizes, Variant
+from jaxflash._variant import FP8, Partition, Sizes, Variant
 
 _MAX_TILES = 2**31 - 1
 _LONGEST_TILE = 256
@@ -47,6 +47,19 @@ def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
     return _pad(bias.reshape(*bias.shape[:-2], 1, -1).astype(jnp.float32), extra=_LONGEST_TILE)
 
 
+def _check_has_kernels(operands: Operands, variant: Variant) -> None:
+    remedy = 'Pass `implementation="xla"`, or run on a CPU.'
+    if variant.page_size:
+        raise NotImplementedError(
+            f"`key_pages` has pages of {variant.page_size} tokens, but the GPU kernels read no "
+            f"pages. {remedy}"
+        )
+    if operands.key.dtype == FP8:
+        raise NotImplementedError(
+            f"`key` has dtype {FP8}, but the GPU kernels read no FP8. {remedy}"
+        )
+
+
 def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
     query, key = operands.query, operands.key
     if str(query.dtype) not in source.DTYPES:
@@ -68,6 +81,7 @@ def _begin(
     operands: Operands, outcome: Outcome | None, variant: Variant, partition: Partition
 ) -> tuple[Call, list[jax.Array]]:
     """Gives the custom call's arguments too. In a backward call, the last is d_out in terms."""
+    _check_has_kernels(operands, variant)
     *arrays, sides = operands
     arrays = [_pad_channels(x) for x in arrays]
     count = terms.count(operands.query.dtype, variant)

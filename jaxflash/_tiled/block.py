@@ -64,7 +64,8 @@ class Block(NamedTuple):
             kept = dropout.kept(self.sides.seeds, *coordinates, variant.dropout_threshold)
             probs = jnp.where(kept, probs * variant.dropout_gain, 0)
         grouped = probs.reshape(self.value.shape[1], -1, rows, keys)
-        return self._einsum("kgts,skd->tkgd", grouped, self.value).reshape(rows, heads, -1)
+        out = self._einsum("kgts,skd->tkgd", grouped, self.value).reshape(rows, heads, -1)
+        return out if self.sides.value_scale is None else out * self.sides.value_scale[:, 0]
 
     def _positions(self) -> jax.Array:
         return self.queries.places[:, None] + self.sequence.query_offset

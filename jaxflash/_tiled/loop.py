@@ -45,6 +45,18 @@ def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _gather(key: jax.Array, value: Any, table: jax.Array, variant: Variant) -> list[jax.Array]:
+    """One sequence's keys and values, in the accumulator's dtype. It follows pages.h."""
+
+    def rows(cache: jax.Array) -> jax.Array:
+        pages = cache.reshape(-1, variant.page_size, *cache.shape[1:])
+        own = lax.collapse(jnp.take(pages, table, axis=0, mode="clip"), 0, 2)
+        return own.astype(accumulator_dtype(cache.dtype))
+
+    keys = rows(key)
+    return [keys, keys[..., : variant.value_dim] if value is None else rows(value)]
+
+
 def _map_element(
     function: Callable[..., Any], operands: Operands, variant: Variant, per_query: Any
 ) -> Any:
@@ -54,7 +66,8 @@ def _map_element(
     blocks = schedule.plan(len(query), sides.sequences[:, 0, 0])
 
     # What all blocks share is widened first, so that its gradient is summed in that dtype.
-    key, value = key.astype(wide), value.astype(wide)
+    if not variant.page_size:
+        key, value = key.astype(wide), value.astype(wide)
     bias_rows = None
     if sides.bias is not None and sides.bias.shape[2] > 1:  # packed tokens take no bias
         bias_rows, sides = sides.bias[0].swapaxes(0, 1), sides._replace(bias=None)
@@ -69,9 +82,12 @@ def _map_element(
             own = own._replace(bias=own_bias.swapaxes(0, 1))
         sequence = schedule.Sequence.of(own.sequences[0, 0])
         queries = Tokens.within(sequence.query_length, places)
-        key_places = jnp.arange(len(key), dtype=jnp.int32) - sequence.key_start
+        own_key, own_value = key, value
+        if variant.page_size:
+            own_key, own_value = _gather(key, value, own.page_table[0, 0], variant)
+        key_places = jnp.arange(len(own_key), dtype=jnp.int32) - sequence.key_start
         keys = Tokens.within(sequence.key_length, key_places)
-        cleaned = queries.clean(own_query).astype(wide), keys.clean(key), keys.clean(value)
+        cleaned = queries.clean(own_query).astype(wide), keys.clean(own_key), keys.clean(own_value)
         block = Block(*cleaned, queries, keys, sequence, own, variant)
         return function(block, *map(queries.clean, others))
 

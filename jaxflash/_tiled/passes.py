@@ -7,20 +7,21 @@ from jax import lax
 from jaxflash._operands import Gradients, Operands, Outcome, Wanted
 from jaxflash._tiled.block import Block
 from jaxflash._tiled.loop import map_blocks
-from jaxflash._variant import Sizes, Variant, accumulator_dtype
+from jaxflash._variant import Sizes, Variant, accumulator_dtype, output_dtype
 
 
 def forward(operands: Operands, variant: Variant) -> list[jax.Array]:
     """Gives out and stats. A row's largest score is a constant: the log of the sum moves alone."""
     query, key, value, _ = operands
+    dtype = output_dtype(query.dtype)
     if query.size == 0:
         sizes = Sizes.of(variant, query, key, value)
         return [
-            jnp.zeros_like(query, shape=(*query.shape[:-1], sizes.value_dim)),
+            jnp.zeros_like(query, dtype, (*query.shape[:-1], sizes.value_dim)),
             jnp.zeros_like(query, accumulator_dtype(query.dtype), sizes.stats_shape),
         ]
     out, stats = map_blocks(_attend, operands, variant)
-    return [_swap_layout(out, variant).astype(query.dtype), stats.swapaxes(-3, -2)]
+    return [_swap_layout(out, variant).astype(dtype), stats.swapaxes(-3, -2)]
 
 
 def _attend(block: Block) -> tuple[jax.Array, jax.Array]:

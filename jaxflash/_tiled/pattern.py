@@ -45,9 +45,18 @@ def _leaf(node: PatternNode, side: jax.Array, queries: jax.Array, keys: jax.Arra
         case "Blocks":
             query_size, key_size = node.sizes
             return _take(_take(side, queries // query_size, 1), keys // key_size, 2)
+        case "NewTokens":
+            (size,) = node.sizes
+            places = keys - side[0, 0, 0].astype(jnp.int32)
+            is_outside = (queries[:, None] >= size) | (places < 0) | (places >= size)
+            return is_outside | _bits(side[..., 1:], queries, places)
         case _:
-            words = _take(_take(side, queries, 1), keys >> 5, 2)
-            return (words >> (keys & 31).astype(jnp.uint32)) & 1 == 1
+            return _bits(side, queries, keys)
+
+
+def _bits(rows: jax.Array, queries: jax.Array, keys: jax.Array) -> jax.Array:
+    words = _take(_take(rows, queries, 1), keys >> 5, 2)
+    return (words >> (keys & 31).astype(jnp.uint32)) & 1 == 1
 
 
 def _take(values: jax.Array, indices: jax.Array, axis: int) -> jax.Array:

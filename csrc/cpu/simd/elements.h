@@ -16,6 +16,15 @@ void with_element_type(Dtype dtype, Action action) {
   action(static_cast<Real*>(nullptr));
 }
 
+// The same for an array that is only read, which may also hold FP8.
+template <class Real, class Action>
+void with_input_type(Dtype dtype, Action action) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (dtype == Dtype::kFloat8) return action(static_cast<Float8*>(nullptr));
+  }
+  with_element_type<Real>(dtype, action);
+}
+
 template <class Element>
 void prefetch(const Element* elements, int count) {
   for (int i = 0; i < count; i += kCacheLineBytes / sizeof(Element))
@@ -32,7 +41,7 @@ void read_rows(const void* data, Dtype dtype, int rows, int columns, Offset offs
                View<Real> to) {
   // The rows of one head lie too far apart for the processor to fetch them ahead by itself.
   constexpr int kRowsAhead = 8;
-  with_element_type<Real>(dtype, [=](const auto* type) {
+  with_input_type<Real>(dtype, [=](const auto* type) {
     const auto elements = static_cast<decltype(type)>(data);
     for (int row = 0; row < rows; ++row) {
       if (row + kRowsAhead < rows) prefetch(elements + offset_of(row + kRowsAhead), columns);

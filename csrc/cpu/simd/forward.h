@@ -21,7 +21,9 @@ class Forward {
         block_rows_(std::min<int64_t>(inputs_.shape.rows(inputs_.shape.query_length),
                                       kForwardBlockTiles * kTileRows)),
         tile_rows_(lesser(block_rows_, kTileRows)),
-        tile_keys_(lesser(inputs_.shape.key_length, kTileKeys)),
+        // A sequence that repeats pages may be longer than the cache.
+        tile_keys_(inputs_.shape.page_size ? kTileKeys
+                                           : lesser(inputs_.shape.key_length, kTileKeys)),
         scorer_(inputs_, tile_rows_, tile_keys_),
         query_rows_(tile_rows_, key_channels_),
         query_columns_(key_channels_, block_rows_),
@@ -90,7 +92,8 @@ class Forward {
       if (total.normaliser == 0) {
         problem.store_zeros(call_.out, rows, row);
       } else {
-        problem.store_row(out_[tile * kTileRows + row], total.normaliser, call_.out, rows, row);
+        const double factor = total.normaliser * problem.value_scale(rows.heads[row]);
+        problem.store_row(out_[tile * kTileRows + row], factor, call_.out, rows, row);
       }
       store_stats(problem, rows, row, total);
     }

@@ -27,11 +27,15 @@ class Problem {
         batch_(id.example / inputs.shape.sequences),
         key_head_(id.key_head),
         group_size_(inputs.shape.group_size),
-        sequence_(sides_.sequence(id.example)) {}
+        sequence_(sides_.sequence(id.example)),
+        pages_(pages_of(inputs, id.example)) {}
 
   int example() const { return example_; }
   Band band() const { return sequence_.band; }
-  Real scale() const { return sides_.scale.scalar<Real>(example_, 0); }
+  Real scale(int head = 0) const { return sides_.scale.scalar<Real>(example_, head); }
+  Real value_scale(int head) const {
+    return sides_.value_scale.data ? sides_.value_scale.scalar<Real>(example_, head) : 1;
+  }
   Real sink(int head) const {
     return sides_.sinks.data ? sides_.sinks.scalar<Real>(example_, head)
                              : -std::numeric_limits<Real>::infinity();
@@ -97,6 +101,7 @@ class Problem {
   }
 
   void load_keys(const Tensor& tensor, Span keys, View<Real> to) const {
+    if (pages_.page_size) return load_paged_keys(tensor, keys, to);
     const int64_t first = key_offset(tensor, keys.begin), stride = tensor.position_stride;
     const auto offset_of = [=](int key) { return first + key * stride; };
     read_rows(tensor.data, tensor.dtype, keys.size(), tensor.channels, offset_of, to);
@@ -124,6 +129,24 @@ class Problem {
   }
 
  private:
+  static PageTable pages_of(const Inputs& inputs, int example) {
+    const int page_size = inputs.shape.page_size;
+    if (!page_size) return {};
+    return {inputs.sides.page_table.matrix<int>(example, 0), page_size,
+            inputs.shape.key_length / page_size};
+  }
+
+  // The keys must lie in one tile.
+  void load_paged_keys(const Tensor& tensor, Span keys, View<Real> to) const {
+    const int64_t first = key_offset(tensor, 0);
+    int64_t offsets[kTileKeys];
+    for (int key = keys.begin; key < keys.end; ++key) {
+      offsets[key - keys.begin] = first + pages_.row(key) * tensor.position_stride;
+    }
+    const auto offset_of = [&](int key) { return offsets[key]; };
+    read_rows(tensor.data, tensor.dtype, keys.size(), tensor.channels, offset_of, to);
+  }
+
   int64_t live_rows() const { return int64_t{band().query_length} * group_size_; }
 
   void locate(RowSpan rows, RowTile& tile) const {
@@ -147,6 +170,7 @@ class Problem {
   const Sides& sides_;
   const int example_, batch_, key_head_, group_size_;
   const Sequence sequence_;
+  const PageTable pages_;
 };
 
 }  // namespace

@@ -30,8 +30,10 @@ class Scorer {
                                  View<Real> queries, const TileMask& mask, View<Real> key_rows,
                                  View<Real> scores) {
     const Span keys = mask.keys;
+    const bool scales_differ = sides_.scale.heads > 1;
     multiply(as_is(key_rows), queries, {keys.size(), channels_, rows.size}, scores,
-             problem.scale());
+             scales_differ ? Real{1} : problem.scale());
+    if (scales_differ) scale_by_head(problem, rows, keys.size(), scores);
     if (is_capped()) cap(rows.size, keys.size(), scores);
     if (sides_.bias.data) add_bias(problem.example(), rows, keys, scores);
     if (sides_.slopes.data) subtract_distances(problem, rows, keys, scores);
@@ -53,6 +55,17 @@ class Scorer {
   static constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
 
   bool is_capped() const { return sides_.soft_cap != 0; }
+
+  void scale_by_head(const Problem<Real>& problem, const RowTile& rows, int keys,
+                     View<Real> scores) const {
+    Real scales[kTileRows] = {};
+    for (int row = 0; row < rows.size; ++row) scales[row] = problem.scale(rows.heads[row]);
+    for (int key = 0; key < keys; ++key) {
+      for (int row = 0, end = rows.size; row < end; row += kLanes<Real>) {
+        store(scores[key] + row, load(scores[key] + row) * load(scales + row));
+      }
+    }
+  }
 
   void cap(int rows, int keys, View<Real> scores) {
     const Real limit = sides_.soft_cap, inverse = 1 / sides_.soft_cap;

@@ -1,0 +1,150 @@
+"""Paged caches: the checks of their arrays, and the writing of new tokens."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash import _checks, _quantized, _sequences, _sharding, _values
+from jaxflash._quantized import Quantized
+from jaxflash._variant import FP8
+
+Pages = TypeVar("Pages", jax.Array, Quantized)
+
+
+def write_pages(
+    pages: Pages,
+    new: ArrayLike,
+    page_table: ArrayLike,
+    start: ArrayLike,
+    *,
+    cu_seqlens: ArrayLike | None = None,
+) -> Pages:
+    """Stores each sequence's new keys or values in its pages, from position `start` on.
+
+    Under `jax.jit` with `pages` donated, nothing is copied. A token is dropped if its position lies
+    outside the table, if its page number is out of range, or if it belongs to no sequence. Where
+    several tokens go to one slot, any of them may stay.
+
+    Args:
+      pages: (pages, page size, key heads, dim), or a `Quantized` of that shape, whose scale stays.
+      new: (batch, length, key heads, dim), or (tokens, key heads, dim) with `cu_seqlens`. It is
+        rounded to the pages' dtype. For FP8 it is divided by their scale, and saturates.
+      page_table: (batch, most pages) integers, as in `paged_attention`.
+      start: the position of the first new token: an int, or a (batch,) integer array.
+      cu_seqlens: (batch + 1,) offsets of the sequences in `new`, as in `varlen_attention`.
+
+    Returns:
+      The pages with the new tokens.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxflash
+      >>> pages, new = jnp.zeros((3, 2, 1, 1)), jnp.array([7.0, 8.0]).reshape(1, 2, 1, 1)
+      >>> jaxflash.write_pages(pages, new, jnp.array([[2, 0]]), 1).reshape(3, 2).tolist()
+      [[8.0, 0.0], [0.0, 0.0], [0.0, 7.0]]
+    """
+    (values,), (scale,) = _quantized.unwrap(pages=pages)
+    check_pages("pages", values)
+    _checks.check_floats("new", new)
+    batch, offsets = check_tokens("new", new, "cu_seqlens", cu_seqlens)
+    if np.shape(new)[-2:] != values.shape[-2:]:
+        raise ValueError(
+            f"`new` has shape {np.shape(new)} and `pages` has shape {values.shape}, but their head "
+            "counts and head sizes must be equal. Check the axis order."
+        )
+    table = check_table(page_table, batch, values.shape[1])
+    remedy = f"Pass an int, or an integer array of shape ({batch},)."
+    start = _values.check_integers("start", start, batch, remedy)
+    values = _write(values, scale, new, table, start, offsets)
+    return pages._replace(values=values) if isinstance(pages, Quantized) else values
+
+
+def check_pages(name: str, pages: Any) -> None:
+    _checks.check_dtype(name, pages, allows_fp8=True)
+    if pages.ndim != 4 or 0 in pages.shape[:2]:
+        raise ValueError(
+            f"`{name}` has shape {pages.shape}, but must have 4 axes and at least one slot. Pass "
+            "an array shaped (pages, page size, key heads, dim)."
+        )
+    if (slots := pages.shape[0] * pages.shape[1]) > _checks.MAX_LENGTH:
+        raise ValueError(
+            f"`{name}` has {slots} slots, but must have at most {_checks.MAX_LENGTH}. Split the "
+            "cache."
+        )
+
+
+def check_tokens(name: str, x: Any, offsets_name: str, offsets: Any) -> tuple[int, Any]:
+    """Gives the number of sequences, and the offsets as positions or None."""
+    if x.ndim != (4 if offsets is None else 3):
+        raise ValueError(
+            f"`{name}` has shape {x.shape}, and `{offsets_name}` is {_values.describe(offsets)}. "
+            f"Pass (batch, length, heads, dim), or (tokens, heads, dim) with `{offsets_name}`."
+        )
+    if offsets is None:
+        return x.shape[0], None
+    offsets = _checks.check_offsets(offsets_name, offsets, x.shape[0])
+    return len(offsets) - 1, offsets
+
+
+def check_table(page_table: Any, batch: int, page_size: int) -> Any:
+    """Gives it as int32. Numbers that were out of range stay so."""
+    table = _values.as_array(page_table)
+    remedy = "Pass a row of page numbers for each sequence."
+    if not _values.is_integer(table):
+        raise TypeError(
+            f"`page_table` is {_values.describe(page_table)}, but must hold integers. {remedy}"
+        )
+    if np.ndim(table) != 2 or table.shape[0] != batch or table.shape[1] == 0:
+        raise ValueError(
+            f"`page_table` has shape {np.shape(table)}, but must have {batch} rows and at least "
+            f"one column. {remedy}"
+        )
+    if table.shape[1] * page_size > _checks.MAX_LENGTH:
+        raise ValueError(
+            f"`page_table` has shape {table.shape}, but with pages of {page_size} a row may span "
+            f"at most {_checks.MAX_LENGTH} tokens. Drop its unused columns."
+        )
+    return table if table.dtype == np.int32 else _values.as_position(table)
+
+
+@jax.jit
+def _write(pages: jax.Array, *others: Any) -> jax.Array:
+    written = _sharding.automatically(_scatter, pages, *others)
+    return _sharding.reshard_like([written], [jax.typeof(pages)])[0]
+
+
+def _scatter(
+    pages: jax.Array,
+    scale: Any,
+    new: jax.Array,
+    table: jax.Array,
+    start: jax.Array,
+    offsets: jax.Array | None,
+) -> jax.Array:
+    (count, page_size), (batch, columns) = pages.shape[:2], table.shape
+    if new.size == 0 or batch == 0:
+        return pages
+    sequences, places = _owners(new, offsets)
+    positions = jnp.broadcast_to(start, batch).at[sequences].get(mode="clip") + places
+    numbers = table.at[sequences, positions // page_size].get(mode="clip")
+    is_kept = (sequences >= 0) & (sequences < batch) & (numbers >= 0)
+    is_kept &= (positions >= 0) & (positions < columns * page_size)
+    if pages.dtype == FP8:
+        new = _quantized.to_fp8(new, 1 if scale is None else scale)
+    new = new.astype(pages.dtype).reshape(*positions.shape, *pages.shape[2:])
+    return pages.at[jnp.where(is_kept, numbers, count), positions % page_size].set(new, mode="drop")
+
+
+def _owners(new: jax.Array, offsets: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """Each token's sequence, which is out of range for an unused row, and its place there."""
+    if offsets is None:
+        sequences, places = jnp.indices(new.shape[:2], jnp.int32)
+        return sequences, places
+    starts, rows = (
+        _sequences.packed(len(new), offsets).starts,
+        jnp.arange(len(new), dtype=jnp.int32),
+    )
+    owners = jnp.searchsorted(starts, rows, side="right") - 1
+    return owners - 1, rows - starts[owners]

@@ -1,0 +1,180 @@
+"""The entry point for paged caches."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash import _cache, _checks, _masks, _options, _quantized, _sequences, _values
+from jaxflash._call import call
+from jaxflash._quantized import Quantized
+
+
+def paged_attention(
+    query: ArrayLike | Quantized,
+    key_pages: ArrayLike | Quantized,
+    value_pages: ArrayLike | Quantized | None,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    *,
+    is_causal: bool = False,
+    cu_seqlens_q: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    value_dim: int | None = None,
+    mask: ArrayLike | _masks.Mask | None = None,
+    scale: ArrayLike | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    return_residual: bool = False,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    query_offset: ArrayLike | Literal["end"] = "end",
+    logits_soft_cap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
+) -> Any:
+    """Attention over keys and values that lie in pages, which are read in place.
+
+    Key j of sequence n is `key_pages[page_table[n, j // page size], j % page size]`. Slots and
+    table entries past a sequence's length have no effect, whatever they hold. There are no
+    gradients, and a GPU needs `implementation="xla"`.
+
+    Args:
+      query: (batch, length, heads, dim), or (tokens, heads, dim) with `cu_seqlens_q`.
+      key_pages: (pages, page size, key heads, dim), with the new tokens already written.
+      value_pages: (pages, page size, key heads, value dim), or None with `value_dim`.
+      page_table: (batch, most pages) integers. Sequences may share pages. A number that is out of
+        range stands for the nearest page.
+      kv_lengths: (batch,), counting the new tokens. They are clipped to what the table spans.
+      cu_seqlens_q: (batch + 1,) offsets of the sequences in `query`, as in `varlen_attention`.
+      query_seq_lengths: (batch,), for queries that are padded instead.
+      value_dim: makes the keys' first channels the values, as in multi-head latent attention.
+        Static.
+      mask: booleans that broadcast to (batch, heads, n, n), among the new tokens: a sequence's
+        queries, and as many of its last keys. It hides no older key. n is the query's length. With
+        `cu_seqlens_q` it is the array's own, and new tokens past the first n are not masked. Masks
+        built from `causal`, `window`, `chunks` and `prefix` work too, and combine with arrays.
+      query_offset: by default, each sequence's last query lines up with its last key.
+      reproducible: a sequence's results have the same bits whatever else is in the batch. Static.
+
+    The other options and the results are those of `dot_product_attention`.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxflash
+      >>> q, k = jnp.zeros((1, 1, 1, 8)), jnp.zeros((3, 2, 1, 8))
+      >>> v = jnp.array([9.0, 0, 0, 0, 1, 2]).reshape(3, 2, 1, 1)
+      >>> jaxflash.paged_attention(q, k, v, jnp.array([[2, 0]]), jnp.array([3])).ravel().tolist()
+      [4.0]
+    """
+    arrays, scales = _quantized.unwrap(query=query, key_pages=key_pages, value_pages=value_pages)
+    queries, keys, values = arrays
+    _checks.check_dtype("query", queries, allows_fp8=True)
+    batch, offsets = _cache.check_tokens("query", queries, "cu_seqlens_q", cu_seqlens_q)
+    _cache.check_pages("key_pages", keys)
+    _check_value_dim(value_dim, keys, values)
+    if values is None:
+        scales = (*scales[:2], scales[1])
+    else:
+        _cache.check_pages("value_pages", values)
+    sizes = _checks.check_paged(queries, keys, keys if values is None else values)
+    table = _cache.check_table(page_table, batch, keys.shape[1])
+    lengths = _check_lengths(batch, offsets, query_seq_lengths, kv_lengths)
+    options, static = _options.check(
+        sizes,
+        batch,
+        jnp.result_type(queries),
+        head_scales=scales,
+        mask=None if mask is None else _among_new(mask, sizes.query_length, offsets is not None),
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=0.0,
+        dropout_rng=None,
+        dropout_broadcast=False,
+        precision=precision,
+        reproducible=reproducible,
+        implementation=implementation,
+    )
+    static = static._replace(page_size=keys.shape[1], value_dim=int(value_dim or 0))
+    return _attention(arrays, offsets, lengths, options._replace(page_table=table), static)
+
+
+def _check_value_dim(value_dim: Any, keys: Any, values: Any) -> None:
+    if (value_dim is None) == (values is None):
+        raise ValueError(
+            f"`value_pages` is {_values.describe(values)} and `value_dim` is "
+            f"{_values.describe(value_dim)}, but exactly one must be None. Pass the values' pages, "
+            "or how many of the keys' first channels are the values."
+        )
+    if value_dim is None:
+        return
+    if not isinstance(value_dim, int | np.integer) or isinstance(value_dim, bool):
+        raise TypeError(
+            f"`value_dim` is {_values.describe(value_dim)}, but must be a Python int. Under "
+            "`jax.jit`, list it in `static_argnames`."
+        )
+    if not 1 <= value_dim <= keys.shape[-1]:
+        raise ValueError(
+            f"`value_dim` is {value_dim}, but must lie between 1 and the keys' head size, "
+            f"{keys.shape[-1]}. For wider values, pass `value_pages`."
+        )
+
+
+def _check_lengths(batch: int, offsets: Any, query_seq_lengths: Any, kv_lengths: Any) -> list[Any]:
+    if offsets is not None and query_seq_lengths is not None:
+        raise ValueError(
+            f"`query_seq_lengths` is {_values.describe(query_seq_lengths)}, but `cu_seqlens_q` "
+            "gives the queries' lengths already. Leave it out."
+        )
+    remedy = f"Pass an integer array of shape ({batch},)."
+    of_queries, _ = _checks.check_lengths(batch, query_seq_lengths, None)
+    return [of_queries, _values.check_integers("kv_lengths", kv_lengths, batch, remedy)]
+
+
+def _among_new(mask: Any, query_length: int, is_packed: bool) -> _masks.Mask:
+    """Makes the mask's arrays count among the new tokens."""
+
+    def convert(part: Any) -> _masks.Mask:
+        if isinstance(part, _masks.Dense):
+            size = max((1, *part.values.shape[-2:])) if is_packed else query_length
+            return _masks.NewTokens(part.values, size)
+        if not isinstance(part, _masks.BY_POSITION):
+            raise TypeError(
+                f"`mask` holds {_values.describe(part)}, but with pages it must be built from "
+                "boolean arrays, `causal`, `window`, `chunks` and `prefix`. To skip blocks of "
+                "keys, leave their pages out of the table."
+            )
+        return part
+
+    return jax.tree.map(
+        convert, _masks.as_mask(mask), is_leaf=lambda x: not isinstance(x, _masks.Combined)
+    )
+
+
+@partial(jax.jit, static_argnums=4)
+def _attention(
+    arrays: list[Any],
+    offsets: jax.Array | None,
+    lengths: list[jax.Array | None],
+    options: _options.Options,
+    static: _options.StaticOptions,
+) -> Any:
+    query, *pages = arrays
+    caches = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[None], pages)
+    keys = _sequences.padded(options.page_table.shape[1] * static.page_size, lengths[1])
+    if offsets is None:
+        queries = _sequences.padded(query.shape[1], lengths[0])
+        out, lse = call([query, *caches], queries, keys, options, static)
+    else:
+        queries = _sequences.packed(len(query), offsets)
+        results = call([query[None], *caches], queries, keys, options, static, is_packed=True)
+        out, lse = (x[0] for x in results)
+    return (out, lse) if static.return_residual else out

@@ -1,0 +1,107 @@
+"""FP8 arrays with a scale for each head."""
+
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxflash import _checks
+from jaxflash._values import describe, is_array, is_real
+from jaxflash._variant import FP8, Variant
+
+_LARGEST = float(jnp.finfo(FP8).max)
+
+
+class Quantized(NamedTuple):
+    """Stands for `values.astype(float32) * scale` as a query, a key, a value or pages.
+
+    Attributes:
+      values: float8_e4m3fn.
+      scale: float32, one for each head or one for all, shaped to broadcast against `values`.
+    """
+
+    values: jax.Array
+    scale: jax.Array
+
+
+def quantize(
+    x: ArrayLike, dtype: DTypeLike = jnp.float8_e4m3fn, *, layout: Literal["BTNH", "BNTH"] = "BTNH"
+) -> Quantized:
+    """Rounds `x` to FP8, scaled so that each head's largest finite magnitude fills the range.
+
+    Infinities saturate, and NaN stays NaN. A head that has only zeros gets the scale 1.
+
+    Args:
+      x: floats shaped (..., length, heads, dim).
+      dtype: float8_e4m3fn.
+      layout: "BNTH" puts heads before length. Static.
+
+    Returns:
+      The values, and a scale shaped (heads, 1), or (heads, 1, 1) for "BNTH".
+
+    Example:
+      >>> import jax.numpy as jnp, jaxflash
+      >>> values, scale = jaxflash.quantize(jnp.array([[[896.0, -3.0]]]))
+      >>> values.astype(jnp.float32).tolist(), scale.tolist()
+      ([[[448.0, -1.5]]], [[2.0]])
+    """
+    _checks.check_layout(layout)
+    _checks.check_floats("x", x)
+    if np.ndim(x) < 3:
+        raise ValueError(
+            f"`x` has shape {np.shape(x)}, but must have at least 3 axes. Give it those of a "
+            "query, a key, a value or pages."
+        )
+    if not isinstance(dtype, str | type | np.dtype) or dtype != FP8:
+        raise ValueError(
+            f"`dtype` is {describe(dtype)}, but the kernels read only float8_e4m3fn. Leave it out."
+        )
+    return _quantize(x, Variant(heads_first=layout == "BNTH").head_axis)
+
+
+@partial(jax.jit, static_argnums=1)
+def _quantize(x: jax.Array, head_axis: int) -> Quantized:
+    x = x.astype(jnp.float32)
+    others = [axis for axis in range(x.ndim) if axis != x.ndim + head_axis]
+    largest = jnp.where(jnp.isfinite(x), abs(x), 0).max(others, initial=0)
+    # A subnormal scale would be flushed to zero.
+    scale = jnp.maximum(largest / _LARGEST, jnp.finfo(jnp.float32).tiny)
+    scale = jnp.expand_dims(jnp.where(largest == 0, 1, scale), range(head_axis + 1, 0))
+    return Quantized(to_fp8(x, scale), scale)
+
+
+def to_fp8(x: jax.Array, scale: ArrayLike) -> jax.Array:
+    """Saturates, where a plain cast would give NaN."""
+    return jnp.clip(x.astype(jnp.float32) / scale, -_LARGEST, _LARGEST).astype(FP8)
+
+
+def unwrap(heads_first: bool = False, **operands: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    """Gives the operands' arrays, and their scales. That of a bare array is None."""
+    head_axis = Variant(heads_first).head_axis
+    pairs = [
+        _check(name, x, head_axis) if isinstance(x, Quantized) else (x, None)
+        for name, x in operands.items()
+    ]
+    return [values for values, _ in pairs], tuple(scale for _, scale in pairs)
+
+
+def _check(name: str, x: Quantized, head_axis: int) -> Quantized:
+    values, scale = x
+    if not is_array(values) or values.dtype != FP8 or not is_real(scale):
+        raise TypeError(
+            f"`{name}` has as values {describe(values)} and as scale {describe(scale)}, but they "
+            "must be float8_e4m3fn and real. Make it with `jaxflash.quantize`."
+        )
+    per_head = [
+        size if axis == head_axis else 1 for axis, size in enumerate(values.shape, -values.ndim)
+    ]
+    pairs = zip(np.shape(scale)[::-1], per_head[::-1], strict=False)
+    if np.ndim(scale) > values.ndim or any(size not in (1, most) for size, most in pairs):
+        raise ValueError(
+            f"`{name}` has a scale of shape {np.shape(scale)}, which does not broadcast to "
+            f"{tuple(per_head)}: one for each head. Give `jaxflash.quantize` the call's `layout`."
+        )
+    return x
