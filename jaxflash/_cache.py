@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxflash import _checks, _quantized, _sequences, _sharding, _values
+from jaxflash import _checks, _quantized, _sequences, _sharding, _store, _values
 from jaxflash._quantized import Quantized
 from jaxflash._variant import FP8
 
@@ -111,11 +112,11 @@ def check_table(page_table: Any, batch: int, page_size: int) -> Any:
 
 @jax.jit
 def _write(pages: jax.Array, *others: Any) -> jax.Array:
-    written = _sharding.automatically(_scatter, pages, *others)
+    written = _sharding.automatically(_store_tokens, pages, *others)
     return _sharding.reshard_like([written], [jax.typeof(pages)])[0]
 
 
-def _scatter(
+def _store_tokens(
     pages: jax.Array,
     scale: Any,
     new: jax.Array,
@@ -129,12 +130,13 @@ def _scatter(
     sequences, places = _owners(new, offsets)
     positions = jnp.broadcast_to(start, batch).at[sequences].get(mode="clip") + places
     numbers = table.at[sequences, positions // page_size].get(mode="clip")
-    is_kept = (sequences >= 0) & (sequences < batch) & (numbers >= 0)
+    is_kept = (sequences >= 0) & (sequences < batch) & (numbers >= 0) & (numbers < count)
     is_kept &= (positions >= 0) & (positions < columns * page_size)
     if pages.dtype == FP8:
         new = _quantized.to_fp8(new, 1 if scale is None else scale)
-    new = new.astype(pages.dtype).reshape(*positions.shape, *pages.shape[2:])
-    return pages.at[jnp.where(is_kept, numbers, count), positions % page_size].set(new, mode="drop")
+    slots = jnp.where(is_kept, numbers * page_size + positions % page_size, count * page_size)
+    rows, new = (lax.collapse(x, 0, -2) for x in (pages, new.astype(pages.dtype)))
+    return _store.store_rows(rows, slots.ravel(), new).reshape(pages.shape)
 
 
 def _owners(new: jax.Array, offsets: jax.Array | None) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,97 @@
+"""`write_pages` against a loop over tokens."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import meshes
+import numpy as np
+import pytest
+from accuracy import assert_same_bits
+from compiling import quick_jit
+from jax import P
+from reference import random_array
+
+import jaxflash
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+write = quick_jit(jaxflash.write_pages)
+
+# Tokens fall before and after the table, and on pages that do not exist.
+TABLE = np.int32([[4, 0, 7], [2, -1, 5], [9, 2**31 - 1, 1], [3, 6, 8]])
+START = np.int32([-2, 1, 2, 6])
+
+
+def arrays(dtype):
+    return random_array(9, 3, 2, 4, dtype=dtype), random_array(4, 6, 2, 4, seed=2)
+
+
+def written(pages, sequences, start=START):
+    pages, page_size = pages.copy(), pages.shape[1]
+    for tokens, row, first in zip(sequences, TABLE, start, strict=True):
+        for position, token in enumerate(tokens, first):
+            if 0 <= position < len(row) * page_size and 0 <= row[position // page_size] < len(
+                pages
+            ):
+                pages[row[position // page_size], position % page_size] = token
+    return pages
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tokens_go_to_their_slots_or_are_dropped(dtype):
+    pages, new = arrays(dtype)
+    assert_same_bits(write(pages, new, TABLE, START), written(pages, new))
+    for start in (2**31 - 1, -(2**31)):
+        assert_same_bits(write(pages, new, TABLE, np.full(4, start, np.int32)), pages)
+
+
+def test_ragged_tokens_from_one_start():
+    pages, new = arrays("bfloat16")
+    tokens, offsets = new.reshape(24, 2, 4), np.int32([2, 9, 9, 16, 19])
+    expected = written(pages, np.split(tokens, offsets)[1:-1], [1] * 4)
+    assert_same_bits(write(pages, tokens, TABLE, 1, cu_seqlens=offsets), expected)
+
+
+def test_fp8_pages_divide_by_their_scale_and_saturate():
+    (values, new), scale = arrays(jnp.float8_e4m3fn), np.float32([[0.5], [2**-9]])
+    new[3, 0, 0, :2] = np.inf, -np.inf
+    expected = jaxflash.Quantized(written(values, (new / scale).clip(-448, 448)), scale)
+    assert_same_bits(write(jaxflash.Quantized(values, scale), new, TABLE, START), expected)
+    assert_same_bits(write(values, new, TABLE, START), written(values, new.clip(-448, 448)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
+def test_donated_pages_are_not_copied(dtype):
+    pages = jax.ShapeDtypeStruct((2**16, 3, 2, 4), dtype)
+    step = quick_jit(jaxflash.write_pages, donate_argnums=0)
+    memory = step.lower(pages, arrays(dtype)[1], TABLE, START).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == pages.size * pages.dtype.itemsize
+    assert memory.temp_size_in_bytes < pages.size // 100
+
+
+def test_vmap_and_grad():
+    pages, new = arrays("bfloat16")
+    starts = np.stack([START, START + 1])
+    both = quick_jit(jax.vmap(lambda x: jaxflash.write_pages(pages, new, TABLE, x)))(starts)
+    assert_same_bits(both, np.stack([written(pages, new, start) for start in starts]))
+    kept = quick_jit(jax.grad(lambda x: jaxflash.write_pages(x, new, TABLE, START).sum()))(pages)
+    assert_same_bits(kept, written(np.ones_like(pages), np.zeros_like(new)))
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit", "manual"])
+def test_heads_shard(kind):
+    pages, new = arrays("bfloat16")
+    mesh, heads = meshes.make_mesh(kind.replace("manual", "explicit")), P(None, None, "heads")
+
+    def step(pages, new):
+        return jaxflash.write_pages(pages, new, TABLE, START)
+
+    if kind == "manual":
+        step = jax.shard_map(step, mesh=mesh, in_specs=heads, out_specs=heads)
+    sharded = jax.device_put((pages, new), jax.NamedSharding(mesh, heads))
+    compiled = quick_jit(step).lower(*sharded).compile()
+    result = compiled(*sharded)
+    assert_same_bits(np.asarray(result), written(pages, new))
+    assert result.sharding.is_equivalent_to(sharded[0].sharding, 4)
+    assert not re.search(meshes.GATHERS, compiled.as_text())
