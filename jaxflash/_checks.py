@@ -41,7 +41,9 @@ def check_implementation(implementation: Any) -> None:
         )
 
 
-def check_padded(layout: str, query: Any, key: Any, value: Any, allows_fp8: bool = False) -> Sizes:
+def check_padded(
+    layout: str, query: Any, key: Any, value: Any, *, allows_fp8: bool = False
+) -> Sizes:
     operands = {"query": query, "key": key, "value": value}
     _check_dtypes(operands, allows_fp8)
     axes = _AXES[layout]

@@ -34,7 +34,7 @@ class Options(NamedTuple):
     slopes: Any
     sinks: Any
     dropout_rng: Any
-    head_scales: tuple[Any, ...]  # of a quantized query, key and value
+    head_scales: tuple[Any, ...] = (None, None, None)  # of a quantized query, key and value
     page_table: Any = None
 
 

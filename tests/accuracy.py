@@ -158,7 +158,7 @@ def violations(problem, results):
     found = {}
     for name, result in results.items():
         unit = rounding_unit(result.dtype if name == "residual" else problem.query.dtype)
-        if message := _violation(
+        if message := violation(
             result, exact[name], baseline[name], max(unit, product_unit(problem))
         ):
             found[name] = message
@@ -195,7 +195,7 @@ def _by_name(results):
     return {name: np.asarray(x) for name, x in zip(names, results, strict=True) if x is not None}
 
 
-def _violation(result, exact, baseline, unit):
+def violation(result, exact, baseline, unit):
     if (result.shape, result.dtype) != (baseline.shape, baseline.dtype):
         return f"is {result.dtype}{result.shape}, not {baseline.dtype}{baseline.shape}"
     if result.size == 0:

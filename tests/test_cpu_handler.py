@@ -44,21 +44,62 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_call_is_an_error(on_cpu, monkeypatch, message):
+def with_a_bias(arguments, types, attributes):
+    types.insert(len(arguments), replace(types[0], shape=(1,) * 5))
+    arguments.append(np.zeros((1,) * 5, np.float32))
+    attributes["argument_names"] += " bias"
+
+
+PAGED_DAMAGE = {
+    "`page_size` is 3, but must divide the 8 rows": attribute("page_size", lambda x: x - 1),
+    "`page_size` is -4": attribute("page_size", lambda x: -x),
+    "fill its 4 queries and 16 keys": attribute("page_size", lambda x: 2 * x),
+    "a `page_table`, but no `page_size`": attribute("page_size", lambda x: 0 * x),
+    "`value_dim` is 9": attribute("value_dim", lambda x: x + 1),
+    "lacks `value`": attribute("value_dim", lambda x: 0 * x),
+    "lacks `page_table`": attribute("argument_names", lambda x: x.replace("page_table", "other")),
+    "takes no `bias`": with_a_bias,
+    "`page_table` must be the same for all heads": shaped("page_table", 2, 1, 2, 1, 2),
+    r"`key` has shape \(1, 8, 2, 4\), but must": shaped("key", 1, 8, 2, 4),
+}
+
+
+def damage_calls(monkeypatch, kind, damage):
     call = _custom_call.call
 
     def damaged(name, arguments, types, **attributes):
         sound = types[len(arguments) :]
-        if name.endswith("backward"):
-            DAMAGE[message](arguments, types, attributes)
+        if name.endswith(kind):
+            damage(arguments, types, attributes)
         results = call(name, arguments, types, **attributes)
         return [jax.numpy.resize(x, like.shape) for x, like in zip(results, sound, strict=True)]
 
+    monkeypatch.setattr(_custom_call, "call", damaged)
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_call_is_an_error(on_cpu, monkeypatch, message):
     def loss(x, bias):
         return jaxflash.dot_product_attention(x, x, x, bias).sum()
 
-    monkeypatch.setattr(_custom_call, "call", damaged)
+    damage_calls(monkeypatch, "backward", DAMAGE[message])
     step = quick_jit(jax.vmap(jax.grad(loss, (0, 1)), (0, None)))
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         jax.block_until_ready(step(np.ones((3, 2, 5, 2, 4), np.float32), np.ones((5, 5), "f4")))
+
+
+@pytest.mark.parametrize("message", PAGED_DAMAGE)
+def test_a_damaged_paged_call_is_an_error(on_cpu, monkeypatch, message):
+    def attend(x):
+        return jaxflash.paged_attention(x, x, None, np.eye(2, dtype="i4"), 5, value_dim=8)
+
+    damage_calls(monkeypatch, "forward", PAGED_DAMAGE[message])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(quick_jit(attend)(np.ones((2, 4, 2, 8), np.float32)))
+
+
+def test_the_backward_refuses_what_only_the_forward_takes(on_cpu, monkeypatch):
+    damage_calls(monkeypatch, "backward", shaped("scale", 1, 1, 2, 1, 1))
+    step = quick_jit(jax.grad(lambda x: jaxflash.dot_product_attention(x, x, x).sum()))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="the backward takes no"):
+        jax.block_until_ready(step(np.ones((2, 5, 2, 4), np.float32)))

@@ -29,7 +29,16 @@ def drawing():
 @pytest.mark.parametrize(
     ("page", "functions"),
     [
-        ("reference.md", ["dot_product_attention", "varlen_attention"]),
+        (
+            "reference.md",
+            [
+                "dot_product_attention",
+                "varlen_attention",
+                "paged_attention",
+                "write_pages",
+                "quantize",
+            ],
+        ),
         ("ring.md", ["ring_attention", "merge_attention"]),
     ],
 )
@@ -59,6 +68,10 @@ def test_the_page_on_masks_runs_and_builds_the_masks_pictured(on_cpu, drawing):
 def test_the_page_on_frameworks_runs_and_converts_the_model(on_cpu):
     (layer,) = run_code_of("frameworks.md")["model"]
     assert isinstance(layer, jaxflash.equinox.MultiheadAttention)
+
+
+def test_the_page_on_serving_runs(on_cpu):
+    assert isinstance(run_code_of("serving.md")["fp8_cache"][0], jaxflash.Quantized)
 
 
 def test_the_page_on_sharding_runs():

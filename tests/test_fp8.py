@@ -1,0 +1,183 @@
+"""`quantize`, and attention over FP8."""
+
+import functools
+from dataclasses import replace
+
+import accuracy
+import jax
+import jax.numpy as jnp
+import meshes
+import numpy as np
+import pytest
+from accuracy import assert_same_bits, options_of
+from caches import paginate, run_traced
+from compiling import quick_jit
+from reference import Dense, exact_attention, random_array, random_problem
+
+import jaxflash
+from jaxflash import Quantized
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+on_both_routes = pytest.mark.parametrize("implementation", [None, "xla"])
+
+FP8 = jnp.float8_e4m3fn
+OPERANDS = "query", "key", "value"
+
+
+def restored(x):
+    return x.values.astype(np.float32) * x.scale if isinstance(x, Quantized) else x
+
+
+def quantized(problem, query_dtype=FP8):
+    """Gives operands whose heads differ in scale, and the float32 problem that they stand for."""
+
+    def rounded(x, least, most):
+        scale = np.geomspace(least, most, x.shape[2], dtype=np.float32)[:, None] / 64
+        return Quantized((x.astype(np.float32) * 64).clip(-448, 448).astype(FP8), scale)
+
+    is_fp8 = query_dtype == FP8
+    operands = {
+        "query": rounded(problem.query, 2, 0.5) if is_fp8 else problem.query.astype(query_dtype),
+        "key": rounded(problem.key, 0.7, 1.5),
+        "value": rounded(problem.value, 3, 1.1),
+    }
+    wide = {name: restored(x).astype(np.float32) for name, x in operands.items()}
+    return operands, replace(problem, **wide)
+
+
+def assert_accurate(problem, out, query_dtype=FP8):
+    """The accuracy rule, with a baseline that rounds its probabilities to the query's dtype.
+
+    It spreads each row's over FP8's range first, or it would lose most of them and set no bar.
+    """
+    dense = Dense(problem, np.float32)
+    weights = dense.drop(dense.probs)
+    unit = np.maximum(weights.max(-1, keepdims=True), 1e-30) / 256
+    baseline = ((weights / unit).astype(query_dtype).astype(np.float32) * unit) @ dense.v
+    dtype = jnp.bfloat16 if query_dtype == FP8 else query_dtype
+    exact, baseline = exact_attention(problem)["output"], baseline.swapaxes(1, 2).astype(dtype)
+    assert not accuracy.violation(np.asarray(out), exact, baseline, accuracy.rounding_unit(dtype))
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("BTNH", (3, 1)), ("BNTH", (3, 1, 1))])
+def test_quantize_fills_the_range_of_each_head(layout, shape):
+    x = random_array(2, 3, 3, 64) * np.float32([1e-20, 1, 1e30]).reshape(shape)
+    values, scale = jax.device_get(jaxflash.quantize(x, layout=layout))
+    assert (values.dtype, scale.dtype, scale.shape) == (FP8, np.float32, shape)
+    largest = abs(values.astype(np.float32)).max((0, layout.index("T"), 3))
+    assert largest.tolist() == [448] * 3
+    assert (abs(restored(Quantized(values, scale)) - x) <= abs(x) / 16 + scale / 1024).all()
+
+
+def test_quantize_survives_zeros_and_non_finite_elements():
+    x = np.float32([[[0, 0, 0, 0], [np.inf, -np.inf, np.nan, 896], [2e-38, 0, 0, 0]]])
+    values, scale = jax.device_get(jaxflash.quantize(x))
+    assert scale.ravel().tolist() == [1, 2, np.finfo(np.float32).tiny]
+    expected = [[[0, 0, 0, 0], [448, -448, np.nan, 448], [1.75, 0, 0, 0]]]
+    np.testing.assert_array_equal(values.astype(np.float32), expected)
+
+
+def test_every_fp8_number_is_read_exactly():
+    value = np.arange(256, dtype=np.uint8).view(FP8).reshape(1, 1, 256)
+    zeros = np.zeros((1, 1, 8), FP8)
+    out = quick_jit(jaxflash.dot_product_attention)(zeros, zeros, value)
+    np.testing.assert_array_equal(np.asarray(out, np.float32), value.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("query_dtype", "layout", "implementation"),
+    [
+        (FP8, "BTNH", None),
+        (FP8, "BNTH", "xla"),
+        (jnp.bfloat16, "BNTH", None),
+        (jnp.float16, "BTNH", None),
+        (jnp.float32, "BTNH", None),
+    ],
+)
+def test_dense_attention_with_options(query_dtype, layout, implementation):
+    options = {"is_causal": True, "query_offset": "end", "logits_soft_cap": 8.0}
+    options |= {"sinks": random_array(6), "bias": random_array(70, 150), "with_residual": False}
+    problem = random_problem(2, 70, 6, 32, key_length=150, key_heads=2, **options)
+    operands, problem = quantized(problem, query_dtype)
+
+    def in_layout(x):
+        return x if layout == "BTNH" else x[..., None] if x.ndim == 2 else x.swapaxes(1, 2)
+
+    arguments = options_of(problem) | jax.tree.map(in_layout, operands)
+    arguments |= {"layout": layout, "implementation": implementation}
+    out = run_traced(jaxflash.dot_product_attention, arguments)
+    assert_accurate(problem, in_layout(out), query_dtype)
+
+
+def test_packed_tokens_and_their_residual():
+    operands, problem = quantized(random_problem(3, 50, 4, 32, key_heads=2, dtype="float32"))
+    packed = {name: x._replace(values=np.concatenate(x.values)) for name, x in operands.items()}
+    offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.int32([0, 50, 100, 150]))
+    out, lse = run_traced(jaxflash.varlen_attention, packed | offsets | {"return_residual": True})
+    assert_accurate(problem, out.reshape(problem.query.shape))
+    accuracy.assert_accurate(problem, {"residual": lse.reshape(3, 50, 4)})
+
+
+def paged(operands, problem, page_size):
+    arguments = paginate(
+        replace(problem, key=operands["key"].values, value=operands["value"].values), page_size
+    )
+    for name in ("key", "value"):
+        arguments[f"{name}_pages"] = operands[name]._replace(values=arguments[f"{name}_pages"])
+    return arguments | {"query": operands["query"]}
+
+
+@pytest.mark.parametrize(
+    ("query_dtype", "page_size", "implementation"),
+    [(FP8, 128, None), (FP8, 3, "xla"), (jnp.bfloat16, 16, None)],
+)
+def test_decoding_at_the_edges_of_tiles(query_dtype, page_size, implementation):
+    lengths = np.int32([127, 128, 129, 256])
+    problem = random_problem(
+        4, 1, 6, 128, key_length=256, key_heads=1, key_value_seq_lengths=lengths
+    )
+    operands, problem = quantized(problem, query_dtype)
+    arguments = paged(operands, problem, page_size) | {"implementation": implementation}
+    assert_accurate(problem, run_traced(jaxflash.paged_attention, arguments), query_dtype)
+
+
+def test_values_within_the_keys_take_their_scale():
+    operands, problem = quantized(random_problem(2, 1, 4, 64, key_length=40, key_heads=2))
+    arguments = paged(operands, problem, 16) | {"value_pages": None, "value_dim": 64}
+    out = run_traced(jaxflash.paged_attention, arguments)
+    assert_accurate(replace(problem, value=problem.key), out)
+
+
+def test_sums_over_a_long_context_keep_their_precision():
+    ones = np.ones((1, 131072, 1, 128), FP8)
+    out = quick_jit(jaxflash.dot_product_attention)(np.zeros((1, 128, 1, 128), FP8), ones, ones)
+    assert abs(np.asarray(out, np.float32) - 1).max() <= 0.01
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+def test_scales_shard_with_their_heads(kind):
+    operands, problem = quantized(random_problem(2, 9, 8, 32, key_heads=4))
+    mesh = meshes.make_mesh(kind)
+    shardings = Quantized(*(jax.NamedSharding(mesh, x) for x in (meshes.ROWS, jax.P("heads"))))
+    sharded = [jax.device_put(operands[name], shardings) for name in OPERANDS]
+    compiled = quick_jit(jaxflash.dot_product_attention).lower(*sharded).compile()
+    assert_accurate(problem, compiled(*sharded))
+    meshes.assert_stays_local(compiled.as_text(), problem.query.size, calls=1)
+
+
+def test_vmap_gives_each_item_its_own_scales():
+    x = random_array(2, 9, 2, 32) * np.float32([0.1, 2]).reshape(2, 1, 1, 1)
+
+    def attend(x):
+        return jaxflash.dot_product_attention(*[jaxflash.quantize(x)] * 3)
+
+    mapped = quick_jit(jax.vmap(attend))(x)
+    assert_same_bits(mapped, np.stack([quick_jit(attend)(item) for item in x]))
+
+
+@on_both_routes
+def test_no_keys_or_no_queries(implementation):
+    some, none = np.ones((1, 2, 2, 8), FP8), np.ones((1, 0, 2, 8), FP8)
+    attend = functools.partial(jaxflash.dot_product_attention, implementation=implementation)
+    assert_same_bits(attend(some, none, none), np.zeros(some.shape, jnp.bfloat16))
+    assert_same_bits(attend(none, some, some), np.zeros(none.shape, jnp.bfloat16))

@@ -1,0 +1,267 @@
+"""`paged_attention` against dense attention on the same tokens."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import mask_recipes
+import meshes
+import numpy as np
+import pytest
+from accuracy import assert_accurate, assert_same_bits
+from caches import paginate, run_paged, run_traced
+from compiling import quick_jit
+from jax import P
+from reference import random_array, random_problem
+
+import jaxflash
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+on_both_routes = pytest.mark.parametrize("implementation", [None, "xla"])
+
+attend = quick_jit(jaxflash.paged_attention, static_argnames=("reproducible", "implementation"))
+
+
+def problem_of(query_lengths, key_lengths, heads=4, head_size=32, **options):
+    options = {"key_heads": 2, "query_offset": "end"} | options
+    return random_problem(
+        len(key_lengths),
+        max(query_lengths),
+        heads,
+        head_size,
+        key_length=max(key_lengths),
+        query_seq_lengths=np.int32(query_lengths),
+        key_value_seq_lengths=np.int32(key_lengths),
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("page_size", "dtype", "implementation"),
+    [
+        (1, "bfloat16", None),
+        (3, "float32", None),
+        (16, "float16", None),
+        (64, "bfloat16", None),
+        (256, "bfloat16", None),
+        (3, "bfloat16", "xla"),
+    ],
+)
+def test_shuffled_and_shared_pages(page_size, dtype, implementation):
+    lengths = [300, 280, 129, 0]
+    problem = problem_of(
+        [3, 3, 1, 2], lengths, dtype=dtype, is_causal=True, implementation=implementation
+    )
+    for x in (problem.key, problem.value):
+        x[1, :256] = x[0, :256]
+    table = paginate(problem, page_size)["page_table"]
+    assert table[0, 0] == table[1, 0] != table[2, 0]
+    assert_accurate(problem, run_paged(problem, page_size))
+
+
+OPTIONS = {
+    "causal": {"is_causal": True},
+    "scores": {
+        "scale": np.array(0.3, np.float32),
+        "local_window_size": (70, 2),
+        "logits_soft_cap": 5.0,
+        "alibi_slopes": np.float32([0.5, 0.1, 0.01, 0]),
+        "sinks": random_array(4),
+    },
+    "positions": {
+        "query_offset": np.int32([0, 100, 7, 3, -1]),
+        "mask": mask_recipes.chunks(48) | mask_recipes.prefix(np.int32([1, 2, 3, 4, 0])),
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "implementation"), [*((name, None) for name in OPTIONS), ("scores", "xla")]
+)
+def test_one_call_mixes_prefill_speculation_and_decoding(options, implementation):
+    lengths = [70, 33, 0, 4, 1], [70, 200, 9, 131, 150]
+    problem = problem_of(*lengths, value_size=24, implementation=implementation, **OPTIONS[options])
+    assert_accurate(problem, run_paged(problem, 16, is_ragged=True))
+
+
+@on_both_routes
+def test_values_may_be_the_first_channels_of_the_keys(implementation):
+    problem = problem_of(
+        [2, 1], [150, 65], 16, 576, key_heads=1, value_size=512, implementation=implementation
+    )
+    problem = replace(problem, value=problem.key[..., :512], is_causal=True)
+    assert_accurate(problem, run_paged(problem, 64, value_pages=None, value_dim=512))
+
+
+def over_all_keys(problem, among_new, size):
+    """The dense mask that `among_new` stands for."""
+    batch, queries, heads, _ = problem.query.shape
+    dense = np.ones((batch, heads, queries, problem.key.shape[1]), bool)
+    among_new = np.broadcast_to(among_new, (batch, heads, size, size))
+    for example, (new, keys) in enumerate(zip(*problem.lengths(), strict=True)):
+        for place in range(max(new - keys, 0), min(new, size)):
+            dense[example, :, :size, keys - new + place] = among_new[example, :, :queries, place]
+    return dense
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_ragged", "implementation"),
+    [
+        ((4, 4, 40, 40), False, None),
+        ((40, 1), False, None),
+        ((4, 1, 35, 35), True, None),
+        ((4, 1, 35), True, "xla"),
+    ],
+)
+def test_an_array_masks_only_the_new_tokens(shape, is_ragged, implementation):
+    tree = random_array(*shape) > 0
+    problem = problem_of(
+        [40, 7, 1, 9], [150, 131, 1, 5], local_window_size=(99, 30), implementation=implementation
+    )
+    problem = replace(problem, mask=over_all_keys(problem, tree, max(shape[-2:])))
+    assert_accurate(problem, run_paged(problem, 16, is_ragged, mask=tree))
+
+
+def test_an_array_combines_with_position_masks():
+    tree, problem = random_array(6, 6) > 0, problem_of([6, 6], [40, 6])
+    dense = mask_recipes.array(over_all_keys(problem, tree, 6))
+    problem = replace(problem, mask=dense | mask_recipes.window(0, 0))
+    assert_accurate(problem, run_paged(problem, 16, mask=tree | jaxflash.masks.window(0, 0)))
+
+
+@on_both_routes
+def test_unused_slots_have_no_effect(implementation):
+    problem = problem_of([1] * 4, [1, 13, 64, 97], 8, 64)
+    clean, *dirty = (
+        attend(**paginate(problem, 16, filler), implementation=implementation)
+        for filler in (0, np.nan, np.inf)
+    )
+    assert_accurate(problem, {"output": np.asarray(clean)})
+    assert_same_bits([clean, clean], dirty)
+
+
+@on_both_routes
+def test_page_numbers_and_lengths_are_clamped(implementation):
+    """The sequences repeat pages, so they are also longer than the whole cache."""
+    key, value = random_array(2, 3, 5, 2, 32, dtype=jnp.bfloat16)
+    table = np.random.default_rng(0).choice([-(2**62), -1, 0, 1, 2, 3, 2**32 + 1], (3, 40))
+    tokens = (x[table.clip(0, 2)].reshape(3, 200, 2, 32) for x in (key, value))
+    problem = replace(problem_of([1] * 3, [200, 0, 131]), key=next(tokens), value=next(tokens))
+    lengths = np.array([2**32 + 1, -7, 131])
+    out = jaxflash.paged_attention(
+        problem.query, key, value, table, lengths, implementation=implementation
+    )
+    assert_accurate(problem, {"output": np.asarray(out)})
+
+
+def test_more_requests_than_a_grid_axis_holds():
+    requests = 65537
+    values = random_array(requests, 1, 1, 8)
+    table = np.arange(requests, dtype=np.int32)[::-1, None]
+    assert_same_bits(attend(values, values, values, table, 1), values[::-1])
+
+
+def test_a_request_does_not_depend_on_its_batch_mates():
+    rng = np.random.default_rng(0)
+    key, value = random_array(2, 16, 64, 8, 128, dtype=jnp.bfloat16)
+    query = random_array(64, 1, 8, 128, dtype=jnp.bfloat16)
+    table, lengths = rng.integers(0, 16, (64, 128)), rng.integers(0, 600, 64)
+    lengths[[3, 40]] = 5000, 8192
+    together, alone = (
+        attend(query[rows], key, value, table[rows], lengths[rows], reproducible=True)
+        for rows in (np.s_[:], np.s_[40:41])
+    )
+    assert_same_bits(np.asarray(together)[40:41], alone)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("value_dim", [None, 48])
+def test_the_cache_is_not_copied(dtype, value_dim):
+    """It has more than 2**31 elements, and is never allocated."""
+    query = jax.ShapeDtypeStruct((2, 1, 4, 64), "bfloat16")
+    pages = jax.ShapeDtypeStruct((2**21, 16, 2, 64), dtype)
+    step = quick_jit(functools.partial(jaxflash.paged_attention, value_dim=value_dim))
+    lowered = step.lower(query, pages, None if value_dim else pages, np.zeros((2, 64), "i4"), 1)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4096
+
+
+def test_no_sequences():
+    pages, query = np.ones((2, 4, 1, 8), "f4"), np.ones((3, 2, 8), "f4")
+    call = jaxflash.paged_attention
+    others = pages, pages, np.zeros((0, 2), "i4"), np.zeros(0, "i4")
+    assert call(np.ones((0, 3, 2, 8), "f4"), *others).shape == (0, 3, 2, 8)
+    assert_same_bits(call(query, *others, cu_seqlens_q=[0]), 0 * query)
+
+
+@pytest.mark.parametrize(
+    ("mapped", "implementation"),
+    [
+        (("query", "page_table", "kv_lengths"), None),
+        (("key_pages",), None),
+        (("key_pages", "kv_lengths"), "xla"),
+    ],
+)
+def test_vmap(mapped, implementation):
+    arguments = paginate(problem_of([1] * 4, [1, 13, 64, 97], 8, 64), 16, filler=0)
+    given = arguments | {"implementation": implementation}
+
+    def step(item):
+        return jaxflash.paged_attention(**given | item)
+
+    items = [{name: np.roll(arguments[name], i, 0) for name in mapped} for i in range(3)]
+    stacked = jax.tree.map(lambda *x: np.stack(x), *items)
+    assert_same_bits(
+        quick_jit(jax.vmap(step))(stacked), np.stack([attend(**given | x) for x in items])
+    )
+
+
+SPECS = {
+    "query": meshes.ROWS,
+    "key_pages": P(None, None, "heads"),
+    "value_pages": P(None, None, "heads"),
+    "page_table": P("batch"),
+    "kv_lengths": P("batch"),
+    "mask": P("batch"),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "key_heads", "is_manual"),
+    [
+        ("automatic", (1, 4), 4, False),
+        ("explicit", (2, 2), 2, False),
+        ("explicit", (2, 2), 1, False),
+        ("explicit", (2, 2), 2, True),
+    ],
+)
+def test_batch_and_heads_shard(kind, shape, key_heads, is_manual):
+    arguments = paginate(problem_of([2] * 4, [2, 13, 64, 97], 8, key_heads=key_heads), 16)
+    arguments["mask"] = random_array(4, 1, 2, 2) > 0
+    specs, options = SPECS, {"is_causal": True}
+    if key_heads == 1:
+        del arguments["value_pages"]
+        options |= {"value_pages": None, "value_dim": 8}
+        specs = SPECS | {"key_pages": P()}
+    expected = run_traced(jaxflash.paged_attention, arguments | options)
+
+    def step(arguments):
+        return jaxflash.paged_attention(**arguments, **options)
+
+    mesh = meshes.make_mesh(kind, shape)
+    if is_manual:
+        step = jax.shard_map(step, mesh=mesh, in_specs=(specs,), out_specs=meshes.ROWS)
+    arguments = jax.device_put(arguments, meshes.shardings_of(mesh, arguments, **specs))
+    compiled = quick_jit(step).lower(arguments).compile()
+    assert_same_bits(np.asarray(compiled(arguments)), expected)
+    meshes.assert_stays_local(compiled.as_text(), arguments["query"].size, calls=1)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_automatic_axes_never_copy_the_cache_for_groups(key_heads):
+    mesh = meshes.make_mesh("automatic")
+    query = jax.ShapeDtypeStruct((4, 1, 8, 64), "f4", sharding=jax.NamedSharding(mesh, meshes.ROWS))
+    sharding = jax.NamedSharding(mesh, SPECS["key_pages"] if key_heads > 1 else P())
+    pages = jax.ShapeDtypeStruct((1024, 16, key_heads, 64), "f4", sharding=sharding)
+    compiled = attend.lower(query, pages, pages, np.zeros((4, 8), "i4"), 1).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pages.size // 16

@@ -1,0 +1,157 @@
+"""What calls with pages or FP8 refuse. Each message names the argument, its value and a remedy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from test_errors import array, assert_rejected, integers, trace_call
+
+import jaxflash
+from jaxflash import Quantized, masks
+
+FP8 = jnp.float8_e4m3fn
+PAGED = {
+    "query": array(2, 3, 6, 16),
+    "key_pages": array(7, 4, 3, 16),
+    "value_pages": array(7, 4, 3, 8),
+    "page_table": integers(2, 5),
+    "kv_lengths": integers(2),
+}
+DENSE = {name: array(2, 9, 3, 16, dtype=FP8) for name in ("query", "key", "value")}
+WRITTEN = {"pages": array(7, 4, 3, 8), "new": array(2, 3, 3, 8), "page_table": integers(2, 5)}
+RAGGED = {"query": array(9, 6, 16), "cu_seqlens_q": integers(3)}
+
+
+def paged(**arguments):
+    return trace_call(jaxflash.paged_attention, PAGED | arguments)
+
+
+def dense(**arguments):
+    return trace_call(jaxflash.dot_product_attention, DENSE | arguments)
+
+
+def write(**arguments):
+    return trace_call(jaxflash.write_pages, WRITTEN | {"start": 0} | arguments)
+
+
+def quantize(**arguments):
+    return trace_call(jaxflash.quantize, {"x": array(9, 3, 16)} | arguments)
+
+
+def ring(**arguments):
+    return trace_call(jaxflash.ring_attention, DENSE | {"axis_name": "x"} | arguments)
+
+
+def scaled(*shape, dtype=FP8):
+    return Quantized(np.zeros((2, 9, 3, 16), dtype), np.ones(shape, np.float32))
+
+
+WRONG_VALUES = {
+    "flat_cache": (paged, {"key_pages": array(28, 3, 16)}, "`key_pages`", "(28, 3, 16)", "Pass"),
+    "no_pages": (paged, {"key_pages": array(0, 4, 3, 16)}, "`key_pages`", "(0, 4, 3, 16)", "Pass"),
+    "huge_cache": (paged, {"key_pages": array(2**28, 4, 3, 16)}, "`key_pages`", "slots", "Split"),
+    "page_sizes": (paged, {"value_pages": array(7, 2, 3, 8)}, "`value_pages`", "(7, 2,", "Pass"),
+    "head_size": (paged, {"query": array(2, 3, 6, 8)}, "`key_pages`", "size 16", "Pass pages"),
+    "no_values": (paged, {"value_pages": None}, "`value_pages` is None", "`value_dim`", "Pass"),
+    "values_twice": (paged, {"value_dim": 8}, "`value_dim` is 8", "exactly one"),
+    "wide_values": (paged, {"value_pages": None, "value_dim": 17}, "`value_dim` is 17", "pass"),
+    "table_rows": (paged, {"page_table": integers(3, 5)}, "`page_table`", "(3, 5)", "Pass a row"),
+    "empty_table": (paged, {"page_table": integers(2, 0)}, "`page_table`", "(2, 0)", "Pass a row"),
+    "long_table": (paged, {"page_table": integers(2, 2**28)}, "`page_table`", "(2, 26", "Drop"),
+    "lengths": (paged, {"kv_lengths": integers(3)}, "`kv_lengths`", "(3,)", "shape (2,)"),
+    "no_offsets": (paged, {"query": array(9, 6, 16)}, "`query`", "(9, 6, 16)", "`cu_seqlens_q`"),
+    "falling": (paged, RAGGED | {"cu_seqlens_q": [0, 5, 4]}, "`cu_seqlens_q`", "[0 5 4]", "Pass"),
+    "two_lengths": (paged, RAGGED | {"query_seq_lengths": 1}, "`query_seq_lengths` is 1", "Leave"),
+    "mask_of_keys": (paged, {"mask": np.ones((3, 20), bool)}, "`mask`", "(3, 20)", "(2, 6, 3, 3)"),
+    "oblong_mask": (paged, RAGGED | {"mask": np.ones((2, 4), bool)}, "`mask`", "(2, 6, 4, 4)"),
+    "new_heads": (write, {"new": array(2, 3, 6, 8)}, "`new`", "(2, 3, 6, 8)", "axis order"),
+    "new_tokens": (write, {"new": array(6, 3, 8)}, "`new`", "(6, 3, 8)", "with `cu_seqlens`"),
+    "starts": (write, {"start": integers(3)}, "`start`", "(3,)", "Pass an int"),
+    "token_scales": (dense, {"key": scaled(9, 1, 1)}, "`key`", "(9, 1, 1)", "`layout`"),
+    "matrix": (quantize, {"x": array(3, 16)}, "`x`", "(3, 16)", "Give it"),
+    "e5m2": (quantize, {"dtype": jnp.float8_e5m2}, "`dtype`", "e5m2", "Leave it out"),
+    "layout": (quantize, {"layout": "TNH"}, "`layout`", "'TNH'", "'BNTH'"),
+}
+
+WRONG_TYPES = {
+    "float_table": (paged, {"page_table": array(2, 5)}, "`page_table`", "bfloat16", "Pass a row"),
+    "no_lengths": (paged, {"kv_lengths": None}, "`kv_lengths` is None", "Pass"),
+    "traced_dim": (paged, {"value_pages": None, "value_dim": integers()}, "`value_dim`", "static_"),
+    "dtypes": (paged, {"query": array(2, 3, 6, 16, dtype="f4")}, "`key_pages`", "float32", "Cast"),
+    "segments": (paged, {"mask": masks.segments(np.arange(3))}, "`mask`", "Segments", "`window`"),
+    "integer_tokens": (write, {"new": integers(2, 3, 3, 8)}, "`new`", "int32", "Convert"),
+    "wide_value": (dense, {"value": array(2, 9, 3, 16)}, "`value`", "bfloat16", "quantize(value)"),
+    "wide_values": (dense, {"key": scaled(3, 1, dtype="f4")}, "`key`", "float32", "quantize"),
+    "ring": (ring, {}, "`query`", "float8_e4m3fn", "astype"),
+    "integers": (quantize, {"x": integers(9, 3, 16)}, "`x`", "int32", "Convert"),
+}
+
+
+def test_the_calls_that_the_cases_change_are_valid():
+    assert paged().shape == (2, 3, 6, 8)
+    assert paged(**RAGGED).shape == (9, 6, 8)
+    assert dense(key=scaled(3, 1)).dtype == jnp.bfloat16
+    assert write().shape == (7, 4, 3, 8)
+    assert quantize().scale.shape == (3, 1)
+
+
+@pytest.mark.parametrize("case", WRONG_VALUES)
+def test_wrong_values(case):
+    call, *rest = WRONG_VALUES[case]
+    assert_rejected(ValueError, *rest, call=call)
+
+
+@pytest.mark.parametrize("case", WRONG_TYPES)
+def test_wrong_types(case):
+    call, *rest = WRONG_TYPES[case]
+    assert_rejected(TypeError, *rest, call=call)
+
+
+def test_float64_queries_over_fp8():
+    with jax.enable_x64():
+        arguments = {"query": array(2, 9, 3, 16, dtype="f8")}
+        assert_rejected(TypeError, arguments, "`query`", "float64", "astype", call=dense)
+
+
+def over_pages(x, **options):
+    return jaxflash.paged_attention(x, x, x, np.zeros((2, 1), np.int32), 3, **options)
+
+
+def over_fp8(x, **options):
+    return jaxflash.dot_product_attention(x, *[jaxflash.quantize(x)] * 2, **options)
+
+
+@pytest.mark.parametrize(
+    ("attend", "message"),
+    [
+        (over_pages, "`paged_attention` has no derivatives.*`dot_product_attention`"),
+        (functools.partial(over_pages, implementation="xla"), "no derivatives"),
+        (over_fp8, "`key` has dtype float8_e4m3fn.*no derivatives.*16 or 32 bits"),
+        (functools.partial(over_fp8, forward_mode=True), "no derivatives"),
+    ],
+)
+def test_there_are_no_gradients(attend, message):
+    x = array(2, 4, 3, 16)
+    with pytest.raises(TypeError, match=f"{message}.*stop_gradient"):
+        jax.eval_shape(jax.grad(lambda x: attend(x).sum()), x)
+    way_out = jax.grad(lambda x: (x * attend(jax.lax.stop_gradient(x))).sum())
+    assert jax.eval_shape(way_out, x).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    ("attend", "message"),
+    [
+        (over_pages, "`key_pages` has pages of 4 tokens"),
+        (over_fp8, "`key` has dtype float8_e4m3fn"),
+    ],
+)
+def test_a_gpu_needs_the_tiled_route(attend, message):
+    def lower(**options):
+        traced = jax.jit(functools.partial(attend, **options)).trace(array(2, 4, 3, 16))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    with pytest.raises(NotImplementedError, match=f'{message}.*`implementation="xla"`'):
+        lower()
+    assert "@jaxflash_" not in lower(implementation="xla")
