@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxflash import _patterns, masks
+from jaxflash import _masks, _patterns, masks
 from jaxflash._values import MAX_SHIFT
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -160,13 +160,13 @@ def pattern_type(nodes):
     return types.pop()
 
 
-def check_pattern(build, mask, expected, offset=0, exact_on=True):
+def check_pattern(build, mask, expected, offset=0, exact_on=True, first_new=None):
     """`visible` must be right and `coverage` sound everywhere, and exact on the chosen tiles."""
     offset = np.reshape(offset, -1).astype(np.int32)
     nodes = []
 
     def lay_out(mask, offset):
-        _, own_nodes, operands = _patterns.split(mask, offset)
+        _, own_nodes, operands = _patterns.split(mask, offset, first_new)
         nodes.extend(own_nodes)
         return operands
 
@@ -267,6 +267,16 @@ def test_blocks(build, size, leading):
 )
 def test_bits(build, array):
     check_pattern(build, masks.prefix(KEYS) & array, array)
+
+
+@pytest.mark.parametrize("firsts", [(0, 31), (-3, 8), (-MAX_LENGTH, MAX_LENGTH)])
+@pytest.mark.parametrize("size", [5, 37])
+def test_new_tokens(build, size, firsts):
+    array, places = coin_flips(HEADS, size, size), KEY - per_example(firsts)
+    is_new = (size > QUERY) & (places >= 0) & (places < size)
+    inside = array[np.arange(HEADS)[:, None, None], QUERY % size, places % size]
+    mask, expected = _masks.NewTokens(array, size), inside | ~is_new
+    check_pattern(build, mask, expected, exact_on=False, first_new=np.int32(firsts))
 
 
 def test_combinations(build):
