@@ -130,13 +130,12 @@ def _store_tokens(
     sequences, places = _owners(new, offsets)
     positions = jnp.broadcast_to(start, batch).at[sequences].get(mode="clip") + places
     numbers = table.at[sequences, positions // page_size].get(mode="clip")
-    is_kept = (sequences >= 0) & (sequences < batch) & (numbers >= 0) & (numbers < count)
+    is_kept = (sequences >= 0) & (sequences < batch) & (numbers >= 0)
     is_kept &= (positions >= 0) & (positions < columns * page_size)
     if pages.dtype == FP8:
         new = _quantized.to_fp8(new, 1 if scale is None else scale)
-    slots = jnp.where(is_kept, numbers * page_size + positions % page_size, count * page_size)
-    rows, new = (lax.collapse(x, 0, -2) for x in (pages, new.astype(pages.dtype)))
-    return _store.store_rows(rows, slots.ravel(), new).reshape(pages.shape)
+    slots = jnp.stack([jnp.where(is_kept, numbers, count), positions % page_size], -1)
+    return _store.store(pages, slots.reshape(-1, 2), lax.collapse(new.astype(pages.dtype), 0, -2))
 
 
 def _owners(new: jax.Array, offsets: jax.Array | None) -> tuple[jax.Array, jax.Array]:

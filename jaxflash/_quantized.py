@@ -27,6 +27,9 @@ class Quantized(NamedTuple):
     scale: jax.Array
 
 
+jax.export.register_namedtuple_serialization(Quantized, serialized_name="jaxflash.Quantized")
+
+
 def quantize(
     x: ArrayLike, dtype: DTypeLike = jnp.float8_e4m3fn, *, layout: Literal["BTNH", "BNTH"] = "BTNH"
 ) -> Quantized:

@@ -1,4 +1,7 @@
-"""Replaces some rows of a large array, without a copy of it."""
+"""Replaces some tokens of a cache, without a copy of it.
+
+The cache keeps its four axes throughout: once it is sharded, XLA copies it to reshape a result.
+"""
 
 from typing import Any
 
@@ -13,30 +16,32 @@ from jaxflash._variant import FP8
 _WIDENED = FP8, jnp.bfloat16
 
 
-def store_rows(rows: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    """Puts `new[i]` at `rows[slots[i]]`, or drops it if that slot is `len(rows)`."""
-    store = _store_narrow if rows.dtype in _WIDENED else _scatter
-    return store(*_sharding.vary_alike((rows, slots, new)))
+def store(pages: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+    """Puts `new[i]` at the page and row `slots[i]`, or drops it if that page is past the last."""
+    function = _store_narrow if pages.dtype in _WIDENED else _scatter
+    return function(*_sharding.vary_alike((pages, slots, new)))
 
 
-def _scatter(rows: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    return rows.at[slots].set(new, mode="drop")
+def _scatter(pages: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+    return pages.at[slots[:, 0], slots[:, 1]].set(new, mode="drop")
 
 
-def _one_by_one(rows: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    is_dropped = slots == len(rows)
+def _one_by_one(pages: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+    is_dropped = slots[:, 0] >= len(pages)
     order = jnp.argsort(is_dropped)
 
-    def store(step: jax.Array, rows: jax.Array) -> jax.Array:
-        return lax.dynamic_update_index_in_dim(rows, new[order[step]], slots[order[step]], 0)
+    def store_one(step: jax.Array, pages: jax.Array) -> jax.Array:
+        token = order[step]
+        corner = jnp.unstack(jnp.pad(slots[token], (0, 2)))
+        return lax.dynamic_update_slice(pages, new[token][None, None], corner)
 
-    return lax.fori_loop(0, jnp.sum(~is_dropped), store, rows)
+    return lax.fori_loop(0, jnp.sum(~is_dropped), store_one, pages)
 
 
 # Transformations see the scatter. Under vmap, each step of the loop would be one.
 @jax.custom_batching.custom_vmap
-def _by_platform(rows: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    return lax.platform_dependent(rows, slots, new, cpu=_one_by_one, default=_scatter)
+def _by_platform(pages: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+    return lax.platform_dependent(pages, slots, new, cpu=_one_by_one, default=_scatter)
 
 
 @_by_platform.def_vmap
@@ -45,8 +50,8 @@ def _batch(size: int, is_mapped: list[bool], *arguments: jax.Array) -> tuple[jax
 
 
 @jax.custom_jvp
-def _store_narrow(rows: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
-    return _by_platform(rows, slots, new)
+def _store_narrow(pages: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+    return _by_platform(pages, slots, new)
 
 
 @_store_narrow.defjvp

@@ -175,6 +175,18 @@ def test_vmap_gives_each_item_its_own_scales():
     assert_same_bits(mapped, np.stack([quick_jit(attend)(item) for item in x]))
 
 
+def test_an_exported_program_takes_quantized_arguments():
+    operands, problem = quantized(random_problem(2, 1, 4, 64, key_length=40, key_heads=2))
+    arguments = paged(operands, problem, 16)
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxflash_cpu_forward")]
+    export = jax.export.export(
+        jax.jit(jaxflash.paged_attention), disabled_checks=allowed, platforms=["cpu"]
+    )
+    assert_accurate(
+        problem, jax.export.deserialize(export(**arguments).serialize()).call(**arguments)
+    )
+
+
 @on_both_routes
 def test_no_keys_or_no_queries(implementation):
     some, none = np.ones((1, 2, 2, 8), FP8), np.ones((1, 0, 2, 8), FP8)

@@ -61,12 +61,20 @@ def test_fp8_pages_divide_by_their_scale_and_saturate():
     assert_same_bits(write(values, new, TABLE, START), written(values, new.clip(-448, 448)))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
-def test_donated_pages_are_not_copied(dtype):
-    pages = jax.ShapeDtypeStruct((2**16, 3, 2, 4), dtype)
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [
+        *((dtype, None) for dtype in ("bfloat16", "float16", "float8_e4m3fn")),
+        ("float32", "automatic"),
+        ("bfloat16", "explicit"),
+    ],
+)
+def test_donated_pages_are_not_copied(dtype, kind):
+    sharding = kind and jax.NamedSharding(meshes.make_mesh(kind), P(None, None, "heads"))
+    pages = jax.ShapeDtypeStruct((2**16, 3, 2, 4), dtype, sharding=sharding)
     step = quick_jit(jaxflash.write_pages, donate_argnums=0)
     memory = step.lower(pages, arrays(dtype)[1], TABLE, START).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == pages.size * pages.dtype.itemsize
+    assert memory.alias_size_in_bytes == pages.size * pages.dtype.itemsize // (2 if kind else 1)
     assert memory.temp_size_in_bytes < pages.size // 100
 
 
