@@ -14,10 +14,10 @@ MODULES = """
 _variant _operands _values _checks _quantized _masks masks _options _patterns _sequences _sharding
 _custom_call _plan.request _plan.plans _plan.splits _plan.hopper _plan.portable _jit.wgmma
 _jit.source _jit.nvrtc _jit.cache _jit.build _cuda.device _cuda.launch_list _cuda.params
-_cuda.tile_table _cuda.query_pass _cuda.backward _cuda.bias_gradient _cuda.terms _cuda.calls _cpu
-_lowering _primitives _gradients _tiled.schedule _tiled.pattern _tiled.dropout _tiled.block
-_tiled.loop _tiled.passes _tangents _inference _call _attention _varlen _store _cache _paged _merge
-_ring_schedule _ring_blocks _ring_passes _ring flax equinox
+_cuda.kernels _cuda.tile_table _cuda.query_pass _cuda.backward _cuda.bias_gradient _cuda.terms
+_cuda.calls _cpu _lowering _primitives _gradients _tiled.schedule _tiled.pattern _tiled.dropout
+_tiled.block _tiled.loop _tiled.passes _tangents _inference _call _attention _varlen _store _cache
+_paged _merge _ring_schedule _ring_blocks _ring_passes _ring flax equinox
 """.split()  # noqa: SIM905
 
 HEADERS = """
