@@ -75,6 +75,11 @@ def _first_that_fits(
     return next(filter(fits, others), last)
 
 
+def _extra_registers(request: Request) -> int:
+    """The same code takes a few more from sm_100 on."""
+    return 5 if request.card.capability >= 100 else 0
+
+
 def _score_registers(request: Request, scores: float, bands: int, tiles: int) -> float:
     """For a thread that has this many `scores`, in `tiles` arrays at once."""
     features = request.features
@@ -112,7 +117,7 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
     def registers(shape: _Shape) -> float:
         bands = shape.kept // (16 * shape.warps)
         scores = _score_registers(request, bands * shape.streamed / 2, bands, 1 + is_backward)
-        rows = 9 if request.card.capability >= 100 else 4  # whose compiler is less thrifty
+        rows = 4 + _extra_registers(request)
         return bands * (copies * width / 2 + rows) + scores + 32 * features.is_exact
 
     shape = _first_that_fits(request, _query_shapes(request), shared_bytes, registers)
@@ -152,7 +157,9 @@ def _key_launch(request: Request) -> Tiling:
         scores = _score_registers(request, share(shape.kept, shape.streamed), 1, 2)
         dq = share(dims[0], shape.streamed) * _keys_find_dq(request, shape.kept)
         dk, dv = (share(shape.kept, dim) for dim in dims)
-        return dk + dv * (1 + request.features.is_exact) + max(scores, dq)
+        return (
+            dk + dv * (1 + request.features.is_exact) + max(scores, dq) + _extra_registers(request)
+        )
 
     shape = _first_that_fits(request, _key_shapes(), shared_bytes, registers)
     return shape.tiling(shared_bytes(shape), keeps_keys=True)
