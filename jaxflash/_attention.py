@@ -39,6 +39,7 @@ def dot_product_attention(
     layout: Literal["BTNH", "BNTH"] = "BTNH",
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    num_splits: int | None = None,
     forward_mode: bool = False,
 ) -> Any:
     """Computes softmax(scores) @ value for each head, in memory linear in length.
@@ -56,8 +57,7 @@ def dot_product_attention(
       key: (batch, key length, key heads, dim). Key heads must divide query heads: query head n
         reads key head n // (heads / key heads).
       value: (batch, key length, key heads, value dim). Key and value may both be FP8, from
-        `quantize`, and then the query may be too. Such a call has no gradients, and on a GPU needs
-        `implementation="xla"`.
+        `quantize`, and then the query may be too. Such a call has no gradients.
       bias: broadcasts to (batch, heads, query length, key length), in any float dtype. It has a
         gradient.
       mask: booleans that broadcast likewise, True where a score counts, or a mask from
@@ -87,6 +87,8 @@ def dot_product_attention(
         each operand, where TF32 keeps 11. Static.
       reproducible: add up gradients in a fixed order, so that they have the same bits on every
         run. The output always does. Static.
+      num_splits: the most parts into which a GPU's forward divides a sequence's keys. By default
+        it splits where queries are few, by the lengths that it finds on the device. Static.
       forward_mode: allow `jax.jvp` and `jax.jacfwd` of the kernels. Reverse mode stays fused, and
         derivatives of a gradient work without it. Static.
 
@@ -128,6 +130,7 @@ def dot_product_attention(
         dropout_broadcast=dropout_broadcast,
         precision=precision,
         reproducible=reproducible,
+        num_splits=num_splits,
         implementation=implementation,
         forward_mode=forward_mode,
     )

@@ -92,6 +92,7 @@ def assemble(
         is_windowed=any(window.left is not None for window in mask.windows),
         page_size=static.page_size,
         value_dim=static.value_dim,
+        num_splits=static.num_splits,
     )
 
     def place(side: jax.Array) -> jax.Array:

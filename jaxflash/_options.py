@@ -47,8 +47,9 @@ class StaticOptions(NamedTuple):
     forward_mode: bool = False
     highest_precision: bool = False
     is_tiled: bool = False  # plain JAX in place of the kernels
-    page_size: int = 0  # this and the next as in Variant
+    page_size: int = 0  # this and the rest as in Variant
     value_dim: int = 0
+    num_splits: int = 0
 
 
 def check(
@@ -61,6 +62,7 @@ def check(
     segment_ids: Any = None,
     implementation: Any = None,
     forward_mode: Any = False,
+    num_splits: Any = None,
     mask: Any,
     scale: Any,
     is_causal: Any,
@@ -101,6 +103,7 @@ def check(
         dropout_rate=rate,
         highest_precision=_is_highest(precision) and dtype == np.float32,
         is_tiled=implementation == "xla",
+        num_splits=_num_splits(num_splits),
         **{name: bool(flag) for name, flag in flags.items()},
     )
 
@@ -174,6 +177,21 @@ def _is_highest(given: Any) -> bool:
         "`jax.lax.DotAlgorithmPreset`, or the name of one. For all of float32's bits, pass "
         "`jax.lax.Precision.HIGHEST`."
     )
+
+
+def _num_splits(count: Any) -> int:
+    if count is None:
+        return 0
+    if not isinstance(count, int | np.integer) or isinstance(count, bool):
+        raise TypeError(
+            f"`num_splits` is {describe(count)}, but must be a Python int or None. Under "
+            "`jax.jit`, list it in `static_argnames`."
+        )
+    if count < 1:
+        raise ValueError(
+            f"`num_splits` is {count}, but must be at least 1. Pass None to let jaxflash choose."
+        )
+    return int(count)
 
 
 def _static_number(name: str, x: Any) -> float:

@@ -35,12 +35,13 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    num_splits: int | None = None,
 ) -> Any:
     """Attention over keys and values that lie in pages, which are read in place.
 
     Key j of sequence n is `key_pages[page_table[n, j // page size], j % page size]`. Slots and
     table entries past a sequence's length have no effect, whatever they hold. There are no
-    gradients, and a GPU needs `implementation="xla"`.
+    gradients.
 
     Args:
       query: (batch, length, heads, dim), or (tokens, heads, dim) with `cu_seqlens_q`.
@@ -101,6 +102,7 @@ def paged_attention(
         dropout_broadcast=False,
         precision=precision,
         reproducible=reproducible,
+        num_splits=num_splits,
         implementation=implementation,
     )
     static = static._replace(page_size=keys.shape[1], value_dim=int(value_dim or 0))

@@ -34,6 +34,7 @@ def varlen_attention(
     dropout_broadcast: bool = False,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    num_splits: int | None = None,
     forward_mode: bool = False,
 ) -> Any:
     """Attention within each of several sequences whose tokens lie end to end.
@@ -93,6 +94,7 @@ def varlen_attention(
         dropout_broadcast=dropout_broadcast,
         precision=precision,
         reproducible=reproducible,
+        num_splits=num_splits,
         implementation=implementation,
         forward_mode=forward_mode,
     )

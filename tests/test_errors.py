@@ -146,6 +146,8 @@ WRONG_TYPES = {
     "complex_scale": ({"scale": 1j}, "`scale`", "1j", "Pass a number"),
     "fractional_offset": ({"query_offset": 1.5}, "`query_offset`", "1.5", "Pass an int"),
     "float_offsets": ({"query_offset": array(2)}, "`query_offset`", "bfloat16", "Pass an int"),
+    "no_splits": ({"num_splits": 0}, "`num_splits`", "0", "Pass None"),
+    "fractional_splits": ({"num_splits": 2.5}, "`num_splits`", "2.5", "Python int"),
     "flag_as_text": ({"reproducible": "no"}, "`reproducible`", "'no'", "True or False"),
     **{
         f"traced_{flag}": ({flag: array(dtype=bool)}, f"`{flag}`", "an array", "static_argnames")
