@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="what runs beside jaxflash (default: %(default)s); jaxflash-reproducible may be "
         "named too, but never counts as a peer",
     )
-    parser.add_argument("--mode", choices=MODES, help="time only this (default: both)")
+    parser.add_argument("--mode", choices=MODES, help="time only this (default: all that apply)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="rewritten after every row")
     return parser
 
@@ -53,6 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         suite_of = select(options.names)
     except ValueError as error:
         parser.error(str(error))
+    if options.mode and not any(options.mode in workload.modes for workload in suite_of):
+        parser.error(f"--mode is {options.mode}, but these workloads are forward only")
     platforms = {workload.platform for workload in suite_of}
     if "gpu" in platforms and jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU, and only the suite `cpu` runs without one")

@@ -1,4 +1,4 @@
-"""Draws one suite of a benchmark run: a panel for each mode, and a bar for each runner."""
+"""Draws one suite of a benchmark run: a panel for each mode and unit, and a bar for each runner."""
 
 import argparse
 from collections.abc import Sequence
@@ -52,11 +52,13 @@ def draw_panel(axes: Axes, rows: Sequence[Row], runners: Sequence[str]) -> None:
 
 def draw(rows: Sequence[Row]) -> Figure:
     runners = [name for name in STYLES if any(name in row.measurements for row in rows)]
-    modes = [mode for mode in TITLES if any(row.mode == mode for row in rows)]
+    panels = list(
+        dict.fromkeys((r.mode, r.unit) for mode in TITLES for r in rows if r.mode == mode)
+    )
     width = max(7, 0.62 * len({row.workload for row in rows}))
-    figure = Figure(figsize=(width, 0.7 + 3 * len(modes)), layout="constrained")
-    for axes, mode in zip(figure.subplots(len(modes), squeeze=False).flat, modes, strict=True):
-        draw_panel(axes, [row for row in rows if row.mode == mode], runners)
+    figure = Figure(figsize=(width, 0.7 + 3 * len(panels)), layout="constrained")
+    for axes, panel in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
+        draw_panel(axes, [row for row in rows if (row.mode, row.unit) == panel], runners)
     figure.legend(
         handles=[Patch(label=STYLES[name][0], color=STYLES[name][1]) for name in runners],
         loc="outside upper center",

@@ -1,7 +1,7 @@
 """Decides whose results are right, before anything is timed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,17 +12,16 @@ from jax.stages import Compiled
 from benchmarks.programs import RESULT_NAMES, Programs
 from benchmarks.results import Row, is_ours
 from benchmarks.runners import Skip
-from benchmarks.workloads import Workload
+from benchmarks.workloads import FP8
 
-# Correct kernels differ by about a quarter of these.
-TOLERANCES = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-5}
+# Correct kernels differ by about a quarter of these, and in FP8 by about a half.
+TOLERANCES = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-5, FP8: 0.12}
 DROPOUT_NOISE_FACTOR = 2.5  # the worst of many heads is well above the mean
 
 
-def _tolerance(workload: Workload) -> float:
+def _tolerance(platform: str, dtype: str) -> float:
     """On a GPU, peers round float32 operands to TF32, which has as many digits as float16."""
-    is_tf32 = (workload.platform, workload.dtype) == ("gpu", "float32")
-    return TOLERANCES["float16" if is_tf32 else workload.dtype]
+    return TOLERANCES["float16" if (platform, dtype) == ("gpu", "float32") else dtype]
 
 
 def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compiled]:
@@ -32,17 +31,13 @@ def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compil
     if programs.workload.dropout_rate:  # each runner draws its own pattern
         results = _run_all({name: programs.without_dropout[name] for name in timed}, inputs, row)
 
-    def differences(results: Any, expected: Any) -> np.ndarray:
-        return np.asarray(programs.differences.result()(results, expected))
-
     def complaints_of_all(name: str, witnesses: Sequence[str]) -> str | None:
         complaints = []
         for witness in witnesses:
-            errors = differences(results[name], results[witness])
-            if errors.max() <= _tolerance(programs.workload):
+            errors = _differences(programs, results[name], results[witness])
+            if errors.max() <= _tolerance(programs.workload.platform, programs.workload.dtype):
                 return None  # one that agrees is enough, since peers have faults too
-            worst = RESULT_NAMES[errors.argmax()]
-            complaints.append(f"{worst} differs from {witness}'s by {errors.max():.2g}")
+            complaints.append(_complaint(errors, witness))
         return "; ".join(complaints)
 
     steps = {}
@@ -53,12 +48,48 @@ def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compil
             row.unchecked.append(name)
         fault = complaints_of_all(name, witnesses)
         if not fault and (rate := programs.workload.dropout_rate):
-            fault = _dropout_fault(rate, differences(timed[name], results[name]))
+            fault = _dropout_fault(rate, _differences(programs, timed[name], results[name]))
         if fault:
             (row.failures if is_ours(name) else row.doubts)[name] = fault
         if name not in row.failures:
             steps[name] = programs.steps[name].result()
     return steps
+
+
+def checked_companions(programs: Programs, inputs: Any, row: Row) -> dict[str, Callable]:
+    """The companions to time. Each takes the row's inputs, like a step, but runs on its own."""
+    steps = {}
+    for name, companion in programs.companions.items():
+        try:
+            step = _bound(companion.step.result(), companion.make_inputs.result()())
+            results = jax.block_until_ready(step())
+        except Exception as error:
+            _note_error(row, name, error)
+            continue
+        if companion.checked_in:
+            errors = _differences(programs, results, programs.steps["jaxflash"].result()(*inputs))
+            if not errors.max() <= _tolerance(programs.workload.platform, companion.checked_in):
+                row.failures[name] = _complaint(errors, "jaxflash")
+                continue
+        steps[name] = step
+    return steps
+
+
+def _bound(step: Compiled, own_inputs: Any) -> Callable:
+    return lambda *_: step(*own_inputs)
+
+
+def _differences(programs: Programs, results: Any, expected: Any) -> np.ndarray:
+    # Compiled for our dtypes, but cuDNN's output may be FP8.
+    results, expected = jax.tree.map(
+        lambda x: x.astype(programs.workload.output_dtype) if x.dtype == FP8 else x,
+        (results, expected),
+    )
+    return np.asarray(programs.differences.result()(results, expected))
+
+
+def _complaint(errors: np.ndarray, witness: str) -> str:
+    return f"{RESULT_NAMES[errors.argmax()]} differs from {witness}'s by {errors.max():.2g}"
 
 
 def _run_all(steps: Mapping[str, Future[Compiled]], inputs: Any, row: Row) -> dict[str, Any]:
@@ -67,12 +98,16 @@ def _run_all(steps: Mapping[str, Future[Compiled]], inputs: Any, row: Row) -> di
         try:
             results[name] = jax.block_until_ready(step.result()(*inputs))
         except Exception as error:
-            reason = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
-            if is_ours(name):
-                row.failures[name] = reason
-            else:
-                row.skipped[name] = reason.splitlines()[0][:160]
+            _note_error(row, name, error)
     return results
+
+
+def _note_error(row: Row, name: str, error: Exception) -> None:
+    reason = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
+    if is_ours(name):
+        row.failures[name] = reason
+    else:
+        row.skipped[name] = reason.splitlines()[0][:160]
 
 
 def _dropout_fault(rate: float, changes: np.ndarray) -> str | None:

@@ -12,12 +12,14 @@ from benchmarks.workloads import Workload
 class Extras(NamedTuple):
     """None where the workload has no such option. Each runner takes the form that suits it."""
 
-    lengths: jax.Array | None = None
+    lengths: jax.Array | None = None  # of the keys; inference has them even without padding
     segment_ids: jax.Array | None = None
     offsets: jax.Array | None = None  # of the documents, with the batch laid end to end
     mask: jax.Array | None = None
     layout: jax.Array | None = None
     dropout_rng: jax.Array | None = None
+    query_lengths: jax.Array | None = None  # wherever there are `lengths`
+    page_table: jax.Array | None = None
 
 
 NO_EXTRAS = Extras()
@@ -28,8 +30,11 @@ def same_document(segment_ids: jax.Array) -> jax.Array:
 
 
 def make_extras(workload: Workload) -> Extras:
+    has_lengths = workload.is_padded or workload.is_inference
     extras = Extras(
-        lengths=jnp.asarray(workload.lengths()) if workload.is_padded else None,
+        lengths=jnp.asarray(workload.lengths()) if has_lengths else None,
+        query_lengths=jnp.asarray(workload.query_lengths()) if has_lengths else None,
+        page_table=jnp.asarray(workload.page_table()) if workload.page_size else None,
         layout=jnp.asarray(workload.block_layout()) if workload.block_share else None,
         dropout_rng=jax.random.key(1) if workload.dropout_rate else None,
     )

@@ -3,14 +3,15 @@
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 from jax.stages import Compiled
 
-from benchmarks.checks import checked_steps
+from benchmarks.checks import checked_companions, checked_steps
+from benchmarks.companions import copied_bytes
 from benchmarks.programs import Programs, start_compiling
 from benchmarks.results import Measurement, Row
 from benchmarks.runners import Runner
@@ -28,7 +29,8 @@ WORKLOADS_COMPILED_TOGETHER = 6
 def measure(
     suite_of: Mapping[Workload, str], modes: Sequence[str], runners: Mapping[str, Runner]
 ) -> Iterator[Row]:
-    workloads = list(suite_of)
+    modes_of = {w: [mode for mode in modes if mode in w.modes] for w in suite_of}
+    workloads = [workload for workload in suite_of if modes_of[workload]]
     warming_seconds = FIRST_WARMING_SECONDS
     for first in range(0, len(workloads), WORKLOADS_COMPILED_TOGETHER):
         # Leaving the pool waits for it, so nothing compiles while anything is timed.
@@ -36,7 +38,7 @@ def measure(
             compiled = [
                 programs
                 for workload in workloads[first : first + WORKLOADS_COMPILED_TOGETHER]
-                for programs in start_compiling(workload, modes, runners, pool)
+                for programs in start_compiling(workload, modes_of[workload], runners, pool)
             ]
         for programs in compiled:
             yield _measure_row(programs, suite_of[programs.workload], warming_seconds)
@@ -49,20 +51,21 @@ def _measure_row(programs: Programs, suite: str, warming_seconds: float) -> Row:
     row = Row(
         suite, workload.name, programs.mode, device.device_kind, workload.flops(programs.mode)
     )
+    if workload.is_decoding:
+        row.cache_bytes, row.copied_bytes = workload.cache_bytes(), copied_bytes(workload.platform)
     with jax.default_device(device):
         inputs = programs.make_inputs.result()()
         steps = checked_steps(programs, inputs, row)
-        if programs.dense_step and "jaxflash" in steps:
-            steps["dense"] = programs.dense_step.result()
-        seconds_of = _time_in_turns(steps, inputs, warming_seconds)
-    row.dense_seconds = seconds_of.pop("dense", None)
+        companions = checked_companions(programs, inputs, row) if "jaxflash" in steps else {}
+        seconds_of = _time_in_turns({**steps, **companions}, inputs, warming_seconds)
+    row.companion_seconds = {name: seconds_of.pop(name) for name in companions}
     for name, seconds in seconds_of.items():
         row.measurements[name] = Measurement(seconds, *_peak_and_scratch_bytes(steps[name]))
     return row
 
 
 def _time_in_turns(
-    steps: Mapping[str, Compiled], inputs: Any, warming_seconds: float
+    steps: Mapping[str, Callable], inputs: Any, warming_seconds: float
 ) -> dict[str, float]:
     """Seconds a call: the median of bursts, which alternate so that drift affects all alike."""
     seconds = {name: [_warm_up(step, inputs, warming_seconds)] for name, step in steps.items()}
@@ -75,7 +78,7 @@ def _time_in_turns(
     return {name: statistics.median(bursts[1:]) for name, bursts in seconds.items()}
 
 
-def _warm_up(step: Compiled, inputs: Any, at_least_seconds: float) -> float:
+def _warm_up(step: Callable, inputs: Any, at_least_seconds: float) -> float:
     """Returns an estimate of the seconds a call."""
     deadline = time.perf_counter() + at_least_seconds
     _time_burst(step, inputs, 1)
@@ -89,7 +92,7 @@ def _calls_in_a_burst(seconds_a_call: float) -> int:
     return min(max(math.ceil(BURST_SECONDS / seconds_a_call), 3), 200)
 
 
-def _time_burst(step: Compiled, inputs: Any, calls: int) -> float:
+def _time_burst(step: Callable, inputs: Any, calls: int) -> float:
     started = time.perf_counter()
     for _ in range(calls):
         results = step(*inputs)

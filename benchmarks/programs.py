@@ -1,7 +1,7 @@
 """Compiles all that a workload needs from shapes alone, so that it can be done in parallel."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,12 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax.stages import Compiled
 
-from benchmarks.extras import NO_EXTRAS, Extras, make_extras
-from benchmarks.results import is_ours
-from benchmarks.runners import Runner, run_jaxflash, run_sparse_reference
+from benchmarks import companions
+from benchmarks.extras import Extras, make_extras
+from benchmarks.references import run_inference_reference, run_sparse_reference
+from benchmarks.results import COPY, is_ours
+from benchmarks.runners import Runner, run_jaxflash
 from benchmarks.workloads import Workload
 
 RESULT_NAMES = ("output", "dq", "dk", "dv", "dbias")
+
+
+@dataclass
+class Companion:
+    """A step with inputs of its own, which are made before anything is timed."""
+
+    make_inputs: Future[Compiled]
+    step: Future[Compiled]
+    checked_in: str | None  # the dtype to whose precision it must match jaxflash's output, if any
 
 
 @dataclass
@@ -29,7 +40,7 @@ class Programs:
     steps: dict[str, Future[Compiled]] = field(default_factory=dict)
     without_dropout: dict[str, Future[Compiled]] = field(default_factory=dict)
     reference: dict[str, Future[Compiled]] = field(default_factory=dict)  # where no peer can check
-    dense_step: Future[Compiled] | None = None  # jaxflash without the block layout
+    companions: dict[str, Companion] = field(default_factory=dict)
 
 
 def differences(
@@ -39,7 +50,7 @@ def differences(
 
     def widen(x: jax.Array) -> jax.Array:
         if workload.is_padded:  # peers leave what they like past a length
-            is_token = jnp.arange(x.shape[1]) < jnp.asarray(workload.lengths())[:, None]
+            is_token = jnp.arange(x.shape[1]) < jnp.asarray(workload.query_lengths())[:, None]
             x = jnp.where(is_token[:, :, None, None], x, 0)
         return x.astype(jnp.float32)
 
@@ -59,10 +70,7 @@ def start_compiling(
     workload: Workload, modes: Sequence[str], runners: Mapping[str, Runner], pool: Executor
 ) -> list[Programs]:
     device = jax.devices(workload.platform)[0]
-
-    def all_inputs() -> tuple[Any, ...]:
-        return *workload.make_inputs(), make_extras(workload)
-
+    all_inputs = functools.partial(_all_inputs, workload)
     inputs = operands, d_output, _ = jax.eval_shape(all_inputs)
 
     def lower(function: Any, *arguments: Any) -> jax.stages.Lowered:
@@ -83,6 +91,9 @@ def start_compiling(
             failed.set_exception(error)
             return failed
 
+    def submit_companion(step: Callable, make: Callable, checked_in: str | None) -> Companion:
+        return Companion(submit(make), submit(step, *jax.eval_shape(make)), checked_in)
+
     make_inputs = submit(all_inputs)
     rows = []
     for mode in modes:
@@ -94,12 +105,27 @@ def start_compiling(
             if workload.dropout_rate and not (step.done() and step.exception()):
                 undropped = replace(workload, dropout_rate=0.0)
                 programs.without_dropout[name] = submit_step(name, mode, undropped)
-        if workload.block_share:
-            reference = functools.partial(_step, run_sparse_reference, workload, mode)
+        if workload.block_share or workload.is_inference:
+            plain: Runner = (
+                run_sparse_reference if workload.block_share else run_inference_reference
+            )
+            reference = functools.partial(_step, plain, workload, mode)
             programs.reference["plain JAX"] = submit(reference, *inputs)
-            programs.dense_step = submit(functools.partial(_dense_step, workload, mode), *inputs)
+        for name, (variant, has_same_output) in companions.variants(workload).items():
+            programs.companions[name] = submit_companion(
+                functools.partial(_step, run_jaxflash, variant, mode),
+                functools.partial(_all_inputs, variant),
+                variant.key_dtype if has_same_output else None,
+            )
+        if workload.is_decoding:
+            make_source = functools.partial(companions.make_copy_inputs, workload.platform)
+            programs.companions[COPY] = submit_companion(companions.copy, make_source, None)
         rows.append(programs)
     return rows
+
+
+def _all_inputs(workload: Workload) -> tuple[Any, ...]:
+    return *workload.make_inputs(), make_extras(workload)
 
 
 def _step(
@@ -115,9 +141,3 @@ def _step(
         return (attend(*operands),)
     output, pullback = jax.vjp(attend, *operands)
     return output, *pullback(d_output)
-
-
-def _dense_step(
-    workload: Workload, mode: str, operands: Any, d_output: jax.Array, _: Extras
-) -> tuple[jax.Array, ...]:
-    return _step(run_jaxflash, workload, mode, operands, d_output, NO_EXTRAS)

@@ -4,10 +4,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks.results import Row
+from benchmarks.results import DENSE, FP8_CACHE, PAGED, Row
 
 LEGEND = (
-    "Each runner shows its rate and (its peak memory in MiB).\n"
+    "Each runner shows its rate and (its peak memory in MiB). GB/s are of cache read.\n"
     "The ratio is jaxflash's speed over the fastest peer's."
 )
 CELL_WIDTH = 14
@@ -15,7 +15,10 @@ CELL_WIDTH = 14
 # What the summary averages: a title, the figure of a row, and which end is the worst.
 FIGURES: list[tuple[str, Callable[[Row], float | None], Callable]] = [
     ("jaxflash", Row.ratio, min),
-    ("share of the dense time", Row.share_of_dense_time, max),
+    ("share of the dense time", lambda row: row.speed_of(DENSE), max),
+    ("share of the copy bandwidth", Row.share_of_copy_bandwidth, min),
+    ("speed-up with an FP8 cache", lambda row: row.speed_of(FP8_CACHE), min),
+    ("share of the speed kept in pages", lambda row: row.speed_of(PAGED), min),
     ("time of reproducible", Row.reproducible_cost, max),
 ]
 
@@ -31,12 +34,18 @@ def format_row(row: Row, runners: Sequence[str]) -> str:
             return "FAILED" if name in row.failures else "skipped"
         return f"{row.rate(name):.0f} ({row.measurements[name].peak_bytes / 2**20:.0f})"
 
-    line = f"{row.workload:21}{row.mode:9}{row.unit}"
+    line = f"{row.workload:21}{row.mode:9}{row.unit:7}"
     line += "".join(f"{cell(name):>{_width(name)}}" for name in runners)
     if ratio := row.ratio():
         line += f"  {ratio:.2f} of {row.fastest_peer()}"
-    if share := row.share_of_dense_time():
+    if share := row.speed_of(DENSE):
         line += f"  {share:.3f} of the dense time"
+    if share := row.share_of_copy_bandwidth():
+        line += f"  {share:.2f} of the copy's {row.rate('jaxflash') / share:.0f} GB/s"
+    if speed_up := row.speed_of(FP8_CACHE):
+        line += f"  {speed_up:.2f}x as fast with an FP8 cache"
+    if share := row.speed_of(PAGED):
+        line += f"  pages keep {share:.2f} of the speed"
     if cost := row.reproducible_cost():
         line += f"  reproducible takes {cost:.2f}x"
     if row.unchecked:

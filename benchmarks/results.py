@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-FLOPS_PER_UNIT = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
+WORK_PER_UNIT = {"GFLOP/s": 1e9, "TFLOP/s": 1e12, "GB/s": 1e9}
+
+# The companions. Those named after jaxflash count as ours, so that their faults fail the run.
+DENSE = "jaxflash-dense"
+FP8_CACHE = "jaxflash-fp8-cache"
+PAGED = "jaxflash-paged"
+COPY = "copy"
 
 
 @dataclass(frozen=True)
@@ -33,14 +39,19 @@ class Row:
     failures: dict[str, str] = field(default_factory=dict)
     doubts: dict[str, str] = field(default_factory=dict)
     unchecked: list[str] = field(default_factory=list)
-    dense_seconds: float | None = None  # jaxflash's, without the workload's block layout
+    companion_seconds: dict[str, float] = field(default_factory=dict)
+    cache_bytes: int = 0  # that a call reads; only for decoding, whose rates count them
+    copied_bytes: int = 0  # that the copy reads and writes
 
     @property
     def unit(self) -> str:
+        if self.cache_bytes:
+            return "GB/s"
         return "GFLOP/s" if self.device == "cpu" else "TFLOP/s"
 
     def rate(self, runner: str) -> float:
-        return self.flops / self.measurements[runner].seconds / FLOPS_PER_UNIT[self.unit]
+        work = self.cache_bytes or self.flops
+        return work / self.measurements[runner].seconds / WORK_PER_UNIT[self.unit]
 
     def fastest_peer(self) -> str | None:
         peers = [name for name in self.measurements if not is_ours(name)]
@@ -53,10 +64,15 @@ class Row:
             return None
         return self.rate(runner) / self.rate(peer)
 
-    def share_of_dense_time(self) -> float | None:
-        if self.dense_seconds is None:
+    def speed_of(self, companion: str) -> float | None:
+        """jaxflash's time over the companion's, where that ran."""
+        if companion not in self.companion_seconds:
             return None
-        return self.measurements["jaxflash"].seconds / self.dense_seconds
+        return self.measurements["jaxflash"].seconds / self.companion_seconds[companion]
+
+    def share_of_copy_bandwidth(self) -> float | None:
+        speed = self.speed_of(COPY)
+        return speed and self.cache_bytes / self.copied_bytes / speed
 
     def reproducible_cost(self) -> float | None:
         """The time with `reproducible=True` over the time without, where both ran."""

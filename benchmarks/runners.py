@@ -15,10 +15,14 @@ import jax.numpy as jnp
 
 import jaxflash
 from benchmarks.extras import NO_EXTRAS, Extras, same_document
-from benchmarks.workloads import Workload
+from benchmarks.workloads import FP8, Workload
 
-# Takes a workload, then query, key, value and perhaps a bias, then `extras=`.
+# Takes a workload, then the operands from its `make_inputs`, then `extras=`.
 Runner = Callable[..., jax.Array]
+
+# FlashAttention-3 leaves it to its caller to split the keys when decoding.
+FA3_BLOCKS_WANTED = 2 * 132  # two for each multiprocessor of an H100
+FA3_MOST_SPLITS = 64
 
 
 class Skip(Exception):
@@ -28,6 +32,12 @@ class Skip(Exception):
 def require(condition: bool, reason: str) -> None:
     if not condition:
         raise Skip(reason)
+
+
+def require_plain_operands(workload: Workload) -> None:
+    require(not workload.page_size, "has no pages")
+    require(workload.key_dtype != FP8, "has no FP8")
+    require(not workload.is_causal_from_the_end, "aligns a causal mask at the start")
 
 
 def import_peer(module: str) -> ModuleType:
@@ -43,8 +53,8 @@ def jax_nn_options(workload: Workload, extras: Extras) -> dict[str, Any]:
         mask=None if extras.segment_ids is None else same_document(extras.segment_ids),
         is_causal=workload.is_causal,
         local_window_size=(workload.window, 0) if workload.window else None,
-        query_seq_lengths=extras.lengths,
-        key_value_seq_lengths=extras.lengths,
+        query_seq_lengths=extras.query_lengths if workload.is_padded else None,
+        key_value_seq_lengths=extras.lengths if workload.is_padded else None,
     )
 
 
@@ -58,6 +68,8 @@ def end_to_end(attend: Runner, operands: tuple[jax.Array, ...], extras: Extras) 
 def run_jaxflash(
     workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS, reproducible: bool = False
 ) -> jax.Array:
+    if workload.page_size:
+        return _run_jaxflash_paged(workload, *operands, extras=extras, reproducible=reproducible)
     options: dict[str, Any] = dict(
         logits_soft_cap=workload.soft_cap,
         dropout_rate=workload.dropout_rate,
@@ -68,9 +80,31 @@ def run_jaxflash(
         options["is_causal"] = workload.is_causal
         return end_to_end(functools.partial(jaxflash.varlen_attention, **options), operands, extras)
     options |= jax_nn_options(workload, extras._replace(segment_ids=None))
+    if workload.is_causal_from_the_end:
+        options["query_offset"] = "end"
     if extras.layout is not None:
         options["mask"] = jaxflash.masks.blocks(extras.layout, workload.block_size)
     return jaxflash.dot_product_attention(*operands, segment_ids=extras.segment_ids, **options)
+
+
+def _run_jaxflash_paged(
+    workload: Workload, query: jax.Array, *pages: jax.Array, extras: Extras, reproducible: bool
+) -> jax.Array:
+    assert extras.page_table is not None and extras.lengths is not None
+    has_padded_queries = workload.is_padded and workload.query_length == workload.key_length
+    return jaxflash.paged_attention(
+        query,
+        pages[0],
+        None if workload.is_latent else pages[1],
+        extras.page_table,
+        extras.lengths,
+        is_causal=workload.is_causal,
+        query_seq_lengths=extras.query_lengths if has_padded_queries else None,
+        value_dim=workload.value_size if workload.is_latent else None,
+        local_window_size=(workload.window, 0) if workload.window else None,
+        logits_soft_cap=workload.soft_cap,
+        reproducible=reproducible,
+    )
 
 
 def run_cudnn(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS) -> jax.Array:
@@ -78,8 +112,15 @@ def run_cudnn(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTR
     require(not workload.block_share, "has no block layouts")
     require(not workload.soft_cap, "has no soft cap")
     require(extras.offsets is None, "its packed call gives NaN, and is slower than fa3's")
-    # jax.nn wraps this function, but refuses dropout and a value head size of its own.
+    require(not workload.is_latent, "has no latent attention")
+    require(workload.key_dtype == workload.dtype, "needs the cache in the query's dtype")
+    require(not workload.is_causal_from_the_end, "aligns a causal mask at the start")
+    # jax.nn wraps this module, but has no dropout, pages, FP8 or value head size of its own.
     cudnn = import_peer("jax._src.cudnn.fused_attention_stablehlo")
+    if workload.page_size:
+        return _run_cudnn_paged(cudnn, workload, *operands, extras=extras)
+    if workload.dtype == FP8:
+        return _run_cudnn_fp8(cudnn, workload, *operands)
     is_causal = workload.is_causal and extras.mask is None
     if workload.is_padded:
         mask_type = cudnn.MaskType.PADDING_CAUSAL if is_causal else cudnn.MaskType.PADDING
@@ -88,13 +129,44 @@ def run_cudnn(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTR
     return cudnn.dot_product_attention(
         *operands,
         mask=extras.mask,
-        q_seqlen=extras.lengths,
-        kv_seqlen=extras.lengths,
+        q_seqlen=extras.query_lengths if workload.is_padded else None,
+        kv_seqlen=extras.lengths if workload.is_padded else None,
         scale=workload.head_size**-0.5,
         mask_type=mask_type,
         dropout_rate=workload.dropout_rate,
         sliding_window_length=workload.window + 1 if workload.window else None,
     )
+
+
+def _run_cudnn_paged(
+    cudnn: ModuleType, workload: Workload, *operands: jax.Array, extras: Extras
+) -> jax.Array:
+    require(workload.dtype != FP8, "has no FP8 pages")
+    require(not workload.is_causal, "is not run with a causal mask over pages")
+    assert extras.page_table is not None
+    table = extras.page_table[:, None, :, None]
+    return cudnn.paged_attention(
+        *operands,
+        q_seqlen=extras.query_lengths,
+        kv_seqlen=extras.lengths,
+        page_table_k=table,
+        page_table_v=table,
+        scale=workload.head_size**-0.5,
+        mask_type=cudnn.MaskType.PADDING,
+    )
+
+
+def _run_cudnn_fp8(cudnn: ModuleType, workload: Workload, *operands: jax.Array) -> jax.Array:
+    """The output is FP8 too. Widening it here would add to cuDNN's time."""
+    require(not (workload.is_padded or workload.window), "has no padding or window in FP8")
+    output, *_ = cudnn.dot_product_attention(
+        *operands,
+        fp8_params=dict.fromkeys(cudnn.fp8_params_keys, jnp.ones((1, 1, 1, 1), jnp.float32)),
+        scale=workload.head_size**-0.5,
+        mask_type=cudnn.MaskType.CAUSAL if workload.is_causal else cudnn.MaskType.NO_MASK,
+        use_fp8=True,
+    )
+    return output
 
 
 def run_flash_attention_3(
@@ -104,12 +176,20 @@ def run_flash_attention_3(
     flash = import_peer("flash_attn3_jax")
     require(not workload.block_share, "has no block layouts")
     is_built = (workload.dtype, workload.head_size, workload.value_size) == ("bfloat16", 128, 128)
-    require(is_built, "built for bfloat16 at head size 128 only")
-    require(extras.mask is None and not workload.is_padded, "has no mask arrays or padding")
+    require(is_built and workload.key_dtype != FP8, "built for bfloat16 at head size 128 only")
     changes_scores = workload.has_bias or workload.soft_cap or workload.dropout_rate
     require(not changes_scores, "has no bias, soft cap or dropout")
     window = (workload.window, 0) if workload.window else (-1, -1)
     options = dict(is_causal=workload.is_causal, window_size=window)
+    if workload.is_inference:
+        return flash.flash_mha_with_kvcache(
+            *operands,
+            cache_seqlens=extras.lengths,
+            page_table=extras.page_table,
+            num_splits=_fa3_splits(workload),
+            **options,
+        )
+    require(extras.mask is None and not workload.is_padded, "has no mask arrays or padding")
     if extras.offsets is None:
         return flash.flash_mha(*operands, **options)
     longest = int(workload.document_lengths().max())
@@ -117,6 +197,13 @@ def run_flash_attention_3(
         flash.flash_mha_varlen, max_seqlen_q=longest, max_seqlen_k=longest, **options
     )
     return end_to_end(attend, operands, extras)
+
+
+def _fa3_splits(workload: Workload) -> int:
+    if not workload.is_decoding:
+        return 1
+    splits = FA3_BLOCKS_WANTED // (workload.batch * workload.key_heads)
+    return min(max(splits, 1), FA3_MOST_SPLITS)
 
 
 @functools.cache
@@ -136,6 +223,7 @@ def run_tokamax(
     require(workload.platform == "gpu", "GPU only")
     require(not workload.block_share, "has no block layouts")
     require(not workload.dropout_rate, "has no dropout")
+    require_plain_operands(workload)
     return import_tokamax().dot_product_attention(
         *operands,
         logits_soft_cap=workload.soft_cap,
@@ -147,25 +235,12 @@ def run_tokamax(
 def run_xla(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS) -> jax.Array:
     require(not workload.block_share, "has no block layouts")
     require(not (workload.soft_cap or workload.dropout_rate), "has no soft cap or dropout")
+    require_plain_operands(workload)
     require(workload.value_size == workload.head_size, "needs equal head sizes")
     scores = workload.batch * workload.heads * workload.query_length * workload.key_length
     require(scores <= 2**30, "would hold over 2^30 scores")
     options = jax_nn_options(workload, extras)
     return jax.nn.dot_product_attention(*operands, implementation="xla", **options)
-
-
-def run_sparse_reference(workload: Workload, *operands: jax.Array, extras: Extras) -> jax.Array:
-    """Never timed. It takes one head at a time, so that the scores fit in memory."""
-    assert extras.layout is not None
-    mask = extras.layout.repeat(workload.block_size, 0).repeat(workload.block_size, 1)
-
-    @jax.checkpoint
-    def one_head(head: list[jax.Array]) -> jax.Array:
-        query, key, value = (x[:, :, None] for x in head)
-        output = jax.nn.dot_product_attention(query, key, value, mask=mask, implementation="xla")
-        return output[:, :, 0]
-
-    return jnp.moveaxis(jax.lax.map(one_head, [jnp.moveaxis(x, 2, 0) for x in operands]), 0, 2)
 
 
 OURS: dict[str, Runner] = {

@@ -9,16 +9,21 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # The backward has five products to the forward's two.
 FORWARDS_PER_STEP = {"forward": 1.0, "training": 3.5}
 MODES = tuple(FORWARDS_PER_STEP)
+FP8 = "float8_e4m3fn"
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Key length, key heads and value size follow the query's where they are left at 0."""
+    """Key length, key heads and value size follow the query's where they are left at 0.
+
+    Where there are fewer queries than keys, they are the last tokens of each example.
+    """
 
     name: str
     batch: int
@@ -39,19 +44,66 @@ class Workload:
     block_size: int = 128
     dtype: str = "bfloat16"
     platform: str = "gpu"
+    page_size: int = 0  # tokens in each page of keys and values; 0 for no pages
+    cache_dtype: str = ""  # of keys and values; empty for `dtype`
+    is_latent: bool = False  # the values are the first channels of the keys' pages
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key_length", self.key_length or self.query_length)
         object.__setattr__(self, "key_heads", self.key_heads or self.heads)
         object.__setattr__(self, "value_size", self.value_size or self.head_size)
-        if self.is_causal and self.key_length != self.query_length:
-            raise ValueError(f"{self.name}: peers align a causal mask alike only at equal lengths")
+        if self.is_causal and self.key_length < self.query_length:
+            raise ValueError(f"{self.name}: a causal mask needs a key for each query")
+        if self.page_size and self.key_length % self.page_size:
+            raise ValueError(f"{self.name}: the keys do not fill pages of {self.page_size}")
+        if self.is_latent and not self.page_size:
+            raise ValueError(f"{self.name}: latent attention needs a page size")
+        has_training_options = self.has_bias or self.dropout_rate or self.documents
+        if self.is_inference and (has_training_options or self.block_share):
+            raise ValueError(f"{self.name}: inference has no bias, dropout, documents or layout")
+
+    @property
+    def key_dtype(self) -> str:
+        return self.cache_dtype or self.dtype
+
+    @property
+    def output_dtype(self) -> str:
+        return "bfloat16" if self.dtype == FP8 else self.dtype
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.query_length == 1
+
+    @property
+    def is_causal_from_the_end(self) -> bool:
+        """Most peers would line the first query up with the first key instead."""
+        return self.is_causal and self.query_length < self.key_length
+
+    @property
+    def is_inference(self) -> bool:
+        reads_a_cache = self.page_size > 0 or self.is_decoding or self.is_causal_from_the_end
+        return reads_a_cache or self.key_dtype == FP8
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return ("forward",) if self.is_inference else MODES
 
     def lengths(self) -> np.ndarray:
-        """Each example's keys. Padded ones fill at least a quarter, and have as many queries."""
+        """Each example's keys. Padded ones fill at least a quarter."""
         shortest = self.key_length // 4 if self.is_padded else self.key_length
         lengths = np.random.default_rng(0).integers(shortest, self.key_length + 1, self.batch)
         return lengths.astype(np.int32)
+
+    def query_lengths(self) -> np.ndarray:
+        """Queries are padded only in self-attention."""
+        if self.query_length == self.key_length:
+            return self.lengths()
+        return np.full(self.batch, self.query_length, np.int32)
+
+    def page_table(self) -> np.ndarray:
+        """Shuffled, as in a cache that has long been in use."""
+        pages = self.batch * self.key_length // self.page_size
+        return np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(self.batch, -1)
 
     def segment_ids(self) -> np.ndarray:
         """Each token's document. Their lengths are log-normal, with a median of 665."""
@@ -72,13 +124,24 @@ class Workload:
         """Query-key pairs of one head. Masked ones are not work, however a kernel treats them."""
         if self.block_share:
             return self.batch * int(self.block_layout().sum()) * self.block_size**2
-        if self.key_length != self.query_length:
-            return self.batch * self.query_length * self.key_length
-        lengths = (self.document_lengths() if self.documents else self.lengths()).tolist()
+        if self.documents:
+            queries = keys = self.document_lengths().tolist()
+        else:
+            queries, keys = self.query_lengths().tolist(), self.lengths().tolist()
+        sizes = zip(queries, keys, strict=True)
         if not self.is_causal:
-            return sum(length**2 for length in lengths)
-        most = self.window + 1 if self.window else self.key_length
-        return sum(int(np.arange(1, length + 1).clip(max=most).sum()) for length in lengths)
+            return sum(rows * columns for rows, columns in sizes)
+        seen = (np.arange(columns - rows, columns) + 1 for rows, columns in sizes)
+        return sum(int(counts.clip(0, self._most_keys_seen()).sum()) for counts in seen)
+
+    def _most_keys_seen(self) -> int:
+        return self.window + 1 if self.window else self.key_length
+
+    def cache_bytes(self) -> int:
+        """The keys and values that a decoding step has to read, each counted once."""
+        tokens = int(self.lengths().clip(max=self._most_keys_seen()).sum())
+        channels = self.head_size + (0 if self.is_latent else self.value_size)
+        return tokens * self.key_heads * channels * jnp.dtype(self.key_dtype).itemsize
 
     def flops(self, mode: str) -> float:
         forward = 2 * self.visible_pairs() * self.heads * (self.head_size + self.value_size)
@@ -94,16 +157,26 @@ class Workload:
         ]
         if self.has_bias:
             shapes.insert(3, (1, self.heads, self.query_length, self.key_length))
-        *operands, d_output = (
+        query, key, value, *bias, d_output = (
             jax.random.normal(jax.random.key(seed), shape, "float32").astype(self.dtype)
             for seed, shape in enumerate(shapes)
         )
-        return tuple(operands), d_output
+        cache = map(self._as_stored, [key] if self.is_latent else [key, value])
+        return (query, *cache, *bias), d_output.astype(self.output_dtype)
+
+    def _as_stored(self, tokens: jax.Array) -> jax.Array:
+        tokens = tokens.astype(self.key_dtype)
+        if not self.page_size:
+            return tokens
+        pages = tokens.reshape(-1, self.page_size, *tokens.shape[2:])
+        return pages[np.argsort(self.page_table(), axis=None)]
 
 
 _PACKED = Workload(
     "packed-docs", 2, 8192, 32, 128, is_causal=True, key_heads=8, documents="segment_ids"
 )
+_DECODE = Workload("decode-b32-8k", 32, 1, 32, 128, key_length=8192, key_heads=8, is_padded=True)
+_PAGED_DECODE = replace(_DECODE, name="paged-decode-p16", batch=64, page_size=16)
 
 SUITES = {
     # The grid of the FlashAttention papers: 16k tokens and a hidden size of 2048.
@@ -140,6 +213,40 @@ SUITES = {
         Workload("f32-seed-causal", 8, 8192, 1, 64, is_causal=True, dtype="float32"),
         Workload("f32-gpt2", 16, 1024, 12, 64, is_causal=True, dtype="float32"),
         Workload("f32-d128", 2, 4096, 16, 128, dtype="float32"),
+    ],
+    "fp8": [
+        Workload(f"fp8-d{size}-{mask}", 2, 8192, 2048 // size, size, mask == "causal", dtype=FP8)
+        for size in (128, 256)
+        for mask in ("full", "causal")
+    ],
+    "serving": [
+        _DECODE,
+        Workload("decode-b1-128k", 1, 1, 32, 128, key_length=131072, key_heads=8),
+        _PAGED_DECODE,
+        Workload(
+            "paged-prefill-p16",
+            4,
+            2048,
+            32,
+            128,
+            is_causal=True,
+            key_length=8192,
+            key_heads=8,
+            page_size=16,
+        ),
+    ],
+    "serving-more": [
+        replace(_PAGED_DECODE, name="paged-decode-p1", page_size=1),
+        replace(
+            _PAGED_DECODE,
+            name="mla-decode-p64",
+            heads=16,
+            key_heads=1,
+            head_size=576,
+            value_size=512,
+            page_size=64,
+            is_latent=True,
+        ),
     ],
     "cpu": [
         Workload("cpu-causal-2048", 1, 2048, 8, 64, is_causal=True, dtype="float32", platform="cpu")

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import chart, measure, report, results, runners, workloads
+from benchmarks import chart, companions, measure, programs, report, results, runners, workloads
 from benchmarks.__main__ import main
 from benchmarks.extras import make_extras
 from benchmarks.results import Measurement, Row
-from benchmarks.workloads import Workload
+from benchmarks.workloads import FP8, Workload
 
 TINY = Workload("tiny", 2, 24, 4, 8, is_causal=True, key_heads=2, dtype="float32", platform="cpu")
 PACKED = replace(
@@ -29,6 +29,17 @@ WITH_OPTIONS = {
     "offsets": replace(PACKED, documents="offsets"),
     "mask": replace(PACKED, documents="mask"),
 }
+DECODE = replace(
+    TINY,
+    query_length=1,
+    key_length=64,
+    head_size=64,
+    value_size=64,
+    is_causal=False,
+    is_padded=True,
+)
+PREFILL = replace(TINY, query_length=8, page_size=4)
+TINY_FP8 = Workload("tiny", 2, 32, 2, 32, is_causal=True, dtype=FP8, platform="cpu")
 
 
 @pytest.fixture
@@ -37,6 +48,7 @@ def run(monkeypatch, tmp_path):
     for name in ("COOLING_SECONDS", "FIRST_WARMING_SECONDS", "BURST_SECONDS"):
         monkeypatch.setattr(measure, name, 0)
     monkeypatch.setattr(measure, "BURSTS", 1)
+    monkeypatch.setitem(companions.COPY_SOURCE_BYTES, "cpu", 1024)
 
     def run(*arguments, workload=TINY):
         monkeypatch.setitem(workloads.SUITES, "small", [workload])
@@ -119,8 +131,94 @@ def test_a_sparse_row_is_checked_and_compared_with_the_dense_time(run, monkeypat
     _, (row,) = run("--mode", "training", "--peers", "xla,jaxflash-reproducible", workload=SPARSE)
     assert row.measurements.keys() == {"jaxflash"}
     assert "differs from plain JAX's" in row.failures["jaxflash-reproducible"]
-    share = row.measurements["jaxflash"].seconds / row.dense_seconds
+    share = row.measurements["jaxflash"].seconds / row.companion_seconds[results.DENSE]
     assert f"{share:.3f} of the dense time" in capsys.readouterr().out
+
+
+def test_serving_work_counts_from_the_end_and_each_cached_byte_once():
+    assert PREFILL.visible_pairs() == 2 * sum(range(17, 25))
+    tokens = DECODE.lengths().sum()
+    assert DECODE.visible_pairs() == tokens < 2 * 64
+    assert DECODE.cache_bytes() == tokens * 2 * (64 + 64) * 4
+    assert replace(DECODE, cache_dtype=FP8).cache_bytes() == tokens * 2 * (64 + 64)
+    assert replace(DECODE, page_size=4, is_latent=True).cache_bytes() == tokens * 2 * 64 * 4
+
+
+def test_shuffled_fp8_pages_hold_the_same_tokens():
+    paged = replace(DECODE, page_size=4, cache_dtype=FP8)
+    (query, *cache), _ = DECODE.make_inputs()
+    (same_query, *pages), _ = paged.make_inputs()
+    table = make_extras(paged).page_table
+    assert (np.diff(table) < 0).any()
+    np.testing.assert_array_equal(same_query, query, strict=True)
+    for stored, tokens in zip(pages, cache, strict=True):
+        assert (stored[table].reshape(tokens.shape) == tokens.astype(FP8)).all()
+
+
+@pytest.mark.parametrize(
+    ("workload", "peers", "timed_beside"),
+    [
+        (DECODE, {"xla"}, {results.COPY, results.FP8_CACHE}),
+        (replace(DECODE, page_size=1, cache_dtype=FP8), set(), {results.COPY}),
+        (
+            replace(DECODE, page_size=16, value_size=48, is_latent=True),
+            set(),
+            {results.COPY, results.FP8_CACHE},
+        ),
+        (PREFILL, set(), set()),
+        (replace(PREFILL, page_size=0, window=5, soft_cap=2.0), set(), set()),
+    ],
+    ids=["decode", "fp8-pages", "latent", "paged-prefill", "prefill"],
+)
+def test_serving_rows_are_forward_only_and_checked(run, workload, peers, timed_beside):
+    status, (row,) = run("--peers", "xla", workload=workload)
+    assert (status, row.mode, row.doubts, row.unchecked) == (0, "forward", {}, [])
+    assert row.measurements.keys() == {"jaxflash", *peers}
+    assert row.companion_seconds.keys() == timed_beside
+    assert row.cache_bytes == (workload.cache_bytes() if workload.is_decoding else 0)
+    assert row.copied_bytes == (2048 if workload.is_decoding else 0)
+
+
+def test_an_fp8_row_takes_a_peers_fp8_output_and_times_pages(run, monkeypatch):
+    def rounding(workload, *operands, extras):
+        widened = (x.astype(jnp.float32) for x in operands)
+        return runners.run_xla(replace(workload, dtype="float32"), *widened).astype(FP8)
+
+    monkeypatch.setitem(runners.PEERS, "cudnn", rounding)
+    status, (row,) = run("--peers", "cudnn,xla", workload=TINY_FP8)
+    assert (status, row.doubts, row.skipped) == (0, {}, {"xla": "has no FP8"})
+    assert row.companion_seconds.keys() == {results.PAGED}
+
+
+def with_reversed_pages(workload, *operands, extras):
+    extras = extras._replace(page_table=extras.page_table[:, ::-1])
+    return runners.run_jaxflash(workload, *operands, extras=extras)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(with_reversed_pages, "output differs from jaxflash's"), (raising, "no kernel")],
+)
+def test_a_faulty_companion_fails_the_run_but_leaves_the_row(run, monkeypatch, fault, reason):
+    monkeypatch.setattr(programs, "run_jaxflash", fault)
+    status, (row,) = run("--peers", "xla", workload=TINY_FP8)
+    assert (status, row.companion_seconds) == (1, {})
+    assert reason in row.failures[results.PAGED]
+    assert "jaxflash" in row.measurements
+
+
+def test_companions_are_reported_in_proportion_to_jaxflash():
+    seconds = {results.COPY: 0.5, results.FP8_CACHE: 1.25, results.PAGED: 2.5}
+    row = replace(
+        row_with(jaxflash=2.0), cache_bytes=18e9, copied_bytes=5e9, companion_seconds=seconds
+    )
+    assert " ".join(report.format_row(row, ["jaxflash"]).split()) == (
+        "w forward GB/s 9 (1) 0.90 of the copy's 10 GB/s 1.60x as fast with an FP8 cache "
+        "pages keep 0.80 of the speed"
+    )
+    assert "share of the copy bandwidth: geometric mean 0.900" in report.summary([row])
+    panels = chart.draw([row, row_with("prefill", jaxflash=1.0)]).axes
+    assert [axes.get_ylabel() for axes in panels] == ["GB/s", "TFLOP/s"]
 
 
 def test_suites_and_workloads_are_selected_by_name():
@@ -207,7 +305,11 @@ def test_the_summary_pools_the_modes():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["dence"], "'dence' is no suite"), (["cpu", "--peers", "fa9"], "--peers names fa9")],
+    [
+        (["dence"], "'dence' is no suite"),
+        (["cpu", "--peers", "fa9"], "--peers names fa9"),
+        (["serving", "--mode", "training"], "forward only"),
+    ],
 )
 def test_unknown_names_are_refused(capsys, arguments, message):
     with pytest.raises(SystemExit):
