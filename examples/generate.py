@@ -6,7 +6,6 @@ As in a server, each step takes a fixed number of tokens: one from each sequence
 and chunks of prompts in the room that is left. Sequences take pages as they grow, and free them
 when they end. No shape ever changes, so the step compiles once.
 
-It runs on the CPU even where there is a GPU, for which paged attention has no kernels yet.
 It needs the `generate` extra.
 """
 
@@ -217,12 +216,11 @@ def main(arguments: Sequence[str] | None = None) -> list[Request]:
     requests = make_requests(prompts, options.new_tokens, config.context)
 
     print(f"Model: {options.model}, {config.layers} layers of {config.heads} heads")
-    print("Attention: on the CPU, since paged attention has no GPU kernels yet", flush=True)
-    with jax.default_device(jax.devices("cpu")[0]):
-        weights = gpt2_checkpoint.load_weights(options.model, config)
-        started = time.perf_counter()
-        generated = sum(1 for _ in serve(config, weights, requests, limits))
-        elapsed = time.perf_counter() - started
+    print(f"Device: {jax.devices()[0].device_kind}", flush=True)
+    weights = gpt2_checkpoint.load_weights(options.model, config)
+    started = time.perf_counter()
+    generated = sum(1 for _ in serve(config, weights, requests, limits))
+    elapsed = time.perf_counter() - started
 
     for prompt, request in zip(prompts, requests, strict=True):
         text = f"[{tokenizer.decode(prompt)}]{tokenizer.decode(request.tokens[len(prompt) :])}"

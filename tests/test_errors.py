@@ -49,6 +49,7 @@ AXES = "(batch, length, heads, dim)"
 
 # The arguments, then what the message must hold: the argument, its value and the remedy.
 WRONG_VALUES = {
+    "no_splits": ({"num_splits": 0}, "`num_splits`", "0", "Pass None"),
     "no_axes": ({"query": array()}, "`query`", "()", AXES),
     "too_many_axes": ({"key": array(1, 2, 11, 3, 16)}, "`key`", "(1, 2, 11, 3, 16)", "jax.vmap"),
     "remedy_follows_the_layout": (
@@ -146,7 +147,6 @@ WRONG_TYPES = {
     "complex_scale": ({"scale": 1j}, "`scale`", "1j", "Pass a number"),
     "fractional_offset": ({"query_offset": 1.5}, "`query_offset`", "1.5", "Pass an int"),
     "float_offsets": ({"query_offset": array(2)}, "`query_offset`", "bfloat16", "Pass an int"),
-    "no_splits": ({"num_splits": 0}, "`num_splits`", "0", "Pass None"),
     "fractional_splits": ({"num_splits": 2.5}, "`num_splits`", "2.5", "Python int"),
     "flag_as_text": ({"reproducible": "no"}, "`reproducible`", "'no'", "True or False"),
     **{

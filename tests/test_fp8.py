@@ -17,7 +17,6 @@ from reference import Dense, exact_attention, random_array, random_problem
 import jaxflash
 from jaxflash import Quantized
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
 on_both_routes = pytest.mark.parametrize("implementation", [None, "xla"])
 
 FP8 = jnp.float8_e4m3fn
@@ -60,7 +59,7 @@ def assert_accurate(problem, out, query_dtype=FP8):
 
 
 @pytest.mark.parametrize(("layout", "shape"), [("BTNH", (3, 1)), ("BNTH", (3, 1, 1))])
-def test_quantize_fills_the_range_of_each_head(layout, shape):
+def test_quantize_fills_the_range_of_each_head(backend, layout, shape):
     x = random_array(2, 3, 3, 64) * np.float32([1e-20, 1, 1e30]).reshape(shape)
     values, scale = jax.device_get(jaxflash.quantize(x, layout=layout))
     assert (values.dtype, scale.dtype, scale.shape) == (FP8, np.float32, shape)
@@ -69,7 +68,7 @@ def test_quantize_fills_the_range_of_each_head(layout, shape):
     assert (abs(restored(Quantized(values, scale)) - x) <= abs(x) / 16 + scale / 1024).all()
 
 
-def test_quantize_survives_zeros_and_non_finite_elements():
+def test_quantize_survives_zeros_and_non_finite_elements(backend):
     x = np.float32([[[0, 0, 0, 0], [np.inf, -np.inf, np.nan, 896], [2e-38, 0, 0, 0]]])
     values, scale = jax.device_get(jaxflash.quantize(x))
     assert scale.ravel().tolist() == [1, 2, np.finfo(np.float32).tiny]
@@ -77,10 +76,11 @@ def test_quantize_survives_zeros_and_non_finite_elements():
     np.testing.assert_array_equal(values.astype(np.float32), expected)
 
 
-def test_every_fp8_number_is_read_exactly():
+@pytest.mark.parametrize("query_dtype", [FP8, jnp.bfloat16, jnp.float16, jnp.float32])
+def test_every_fp8_number_is_read_exactly(backend, query_dtype):
     value = np.arange(256, dtype=np.uint8).view(FP8).reshape(1, 1, 256)
     zeros = np.zeros((1, 1, 8), FP8)
-    out = quick_jit(jaxflash.dot_product_attention)(zeros, zeros, value)
+    out = quick_jit(jaxflash.dot_product_attention)(zeros.astype(query_dtype), zeros, value)
     np.testing.assert_array_equal(np.asarray(out, np.float32), value.astype(np.float32))
 
 
@@ -94,7 +94,7 @@ def test_every_fp8_number_is_read_exactly():
         (jnp.float32, "BTNH", None),
     ],
 )
-def test_dense_attention_with_options(query_dtype, layout, implementation):
+def test_dense_attention_with_options(backend, query_dtype, layout, implementation):
     options = {"is_causal": True, "query_offset": "end", "logits_soft_cap": 8.0}
     options |= {"sinks": random_array(6), "bias": random_array(70, 150), "with_residual": False}
     problem = random_problem(2, 70, 6, 32, key_length=150, key_heads=2, **options)
@@ -109,7 +109,7 @@ def test_dense_attention_with_options(query_dtype, layout, implementation):
     assert_accurate(problem, in_layout(out), query_dtype)
 
 
-def test_packed_tokens_and_their_residual():
+def test_packed_tokens_and_their_residual(backend):
     operands, problem = quantized(random_problem(3, 50, 4, 32, key_heads=2, dtype="float32"))
     packed = {name: x._replace(values=np.concatenate(x.values)) for name, x in operands.items()}
     offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.int32([0, 50, 100, 150]))
@@ -131,7 +131,7 @@ def paged(operands, problem, page_size):
     ("query_dtype", "page_size", "implementation"),
     [(FP8, 128, None), (FP8, 3, "xla"), (jnp.bfloat16, 16, None)],
 )
-def test_decoding_at_the_edges_of_tiles(query_dtype, page_size, implementation):
+def test_decoding_at_the_edges_of_tiles(backend, query_dtype, page_size, implementation):
     lengths = np.int32([127, 128, 129, 256])
     problem = random_problem(
         4, 1, 6, 128, key_length=256, key_heads=1, key_value_seq_lengths=lengths
@@ -141,21 +141,60 @@ def test_decoding_at_the_edges_of_tiles(query_dtype, page_size, implementation):
     assert_accurate(problem, run_traced(jaxflash.paged_attention, arguments), query_dtype)
 
 
-def test_values_within_the_keys_take_their_scale():
-    operands, problem = quantized(random_problem(2, 1, 4, 64, key_length=40, key_heads=2))
-    arguments = paged(operands, problem, 16) | {"value_pages": None, "value_dim": 64}
+@pytest.mark.parametrize("query_dtype", [FP8, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("head_size", "value_size", "heads", "page_size"),
+    [(64, 64, 6, 1), (80, 48, 2, 3), (128, 128, 8, 16), (256, 256, 4, 64), (192, 128, 32, 256)],
+)
+def test_prefill_and_decoding_in_one_call(
+    backend, query_dtype, head_size, value_size, heads, page_size
+):
+    lengths = dict(
+        query_seq_lengths=np.int32([70, 1, 3]), key_value_seq_lengths=np.int32([200, 600, 257])
+    )
+    options = dict(key_heads=2, value_size=value_size, is_causal=True, query_offset="end")
+    problem = random_problem(3, 70, heads, head_size, key_length=600, **options, **lengths)
+    operands, problem = quantized(problem, query_dtype)
+    arguments = paged(operands, problem, page_size) | {"is_causal": True}
+    used = problem.within_lengths()[0]
+    arguments["query"] = jax.tree.map(lambda x: x[used] if x.ndim == 4 else x, operands["query"])
+    tokens = run_traced(
+        jaxflash.paged_attention, arguments | {"cu_seqlens_q": np.int32([0, 70, 71, 74])}
+    )
+    out = np.zeros(used.shape + tokens.shape[1:], tokens.dtype)
+    out[used] = tokens
+    assert_accurate(problem, out, query_dtype)
+
+
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_values_of_one_sign_add_up_without_drift(backend, head_size):
+    """Truncating sums would lose a share of each term that grows with the keys before it."""
+    problem = random_problem(1, 130, 1, head_size, key_length=4000, scale=0.01)
+    operands, problem = quantized(replace(problem, value=abs(problem.value)))
+    arguments = operands | {"scale": 0.01, "num_splits": 1}
+    assert_accurate(problem, run_traced(jaxflash.dot_product_attention, arguments))
+
+
+@pytest.mark.parametrize("query_dtype", [FP8, jnp.float16])
+@pytest.mark.parametrize(("head_size", "value_size"), [(64, 48), (576, 512)])
+def test_values_within_the_keys_take_their_scale(backend, query_dtype, head_size, value_size):
+    problem = random_problem(2, 1, 4, head_size, key_length=150, key_heads=2)
+    operands, problem = quantized(problem, query_dtype)
+    arguments = paged(operands, problem, 16) | {"value_pages": None, "value_dim": value_size}
     out = run_traced(jaxflash.paged_attention, arguments)
-    assert_accurate(replace(problem, value=problem.key), out)
+    values, d_output = problem.key[..., :value_size], problem.d_output[..., :value_size]
+    assert_accurate(replace(problem, value=values, d_output=d_output), out, query_dtype)
 
 
-def test_sums_over_a_long_context_keep_their_precision():
+def test_sums_over_a_long_context_keep_their_precision(backend):
     ones = np.ones((1, 131072, 1, 128), FP8)
-    out = quick_jit(jaxflash.dot_product_attention)(np.zeros((1, 128, 1, 128), FP8), ones, ones)
+    attend = quick_jit(functools.partial(jaxflash.dot_product_attention, num_splits=1))
+    out = attend(np.zeros((1, 128, 1, 128), FP8), ones, ones)
     assert abs(np.asarray(out, np.float32) - 1).max() <= 0.01
 
 
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
-def test_scales_shard_with_their_heads(kind):
+def test_scales_shard_with_their_heads(on_cpu, kind):
     operands, problem = quantized(random_problem(2, 9, 8, 32, key_heads=4))
     mesh = meshes.make_mesh(kind)
     shardings = Quantized(*(jax.NamedSharding(mesh, x) for x in (meshes.ROWS, jax.P("heads"))))
@@ -165,7 +204,7 @@ def test_scales_shard_with_their_heads(kind):
     meshes.assert_stays_local(compiled.as_text(), problem.query.size, calls=1)
 
 
-def test_vmap_gives_each_item_its_own_scales():
+def test_vmap_gives_each_item_its_own_scales(backend):
     x = random_array(2, 9, 2, 32) * np.float32([0.1, 2]).reshape(2, 1, 1, 1)
 
     def attend(x):
@@ -175,7 +214,7 @@ def test_vmap_gives_each_item_its_own_scales():
     assert_same_bits(mapped, np.stack([quick_jit(attend)(item) for item in x]))
 
 
-def test_an_exported_program_takes_quantized_arguments():
+def test_an_exported_program_takes_quantized_arguments(on_cpu):
     operands, problem = quantized(random_problem(2, 1, 4, 64, key_length=40, key_heads=2))
     arguments = paged(operands, problem, 16)
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxflash_cpu_forward")]
@@ -188,7 +227,7 @@ def test_an_exported_program_takes_quantized_arguments():
 
 
 @on_both_routes
-def test_no_keys_or_no_queries(implementation):
+def test_no_keys_or_no_queries(on_cpu, implementation):
     some, none = np.ones((1, 2, 2, 8), FP8), np.ones((1, 0, 2, 8), FP8)
     attend = functools.partial(jaxflash.dot_product_attention, implementation=implementation)
     assert_same_bits(attend(some, none, none), np.zeros(some.shape, jnp.bfloat16))

@@ -99,7 +99,6 @@ def test_pretrained_tokens_are_those_of_plain_attention(on_cpu, pretrained, caps
         assert request.tokens[request.max_length - 8 :] == best[-8:].tolist()
     printed = capsys.readouterr().out
     assert "[Monday, Tuesday, Wednesday,] Thursday, Friday" in printed
-    assert "on the CPU" in printed
 
     # The reference shares the rest of the model, so check that too: it must know English.
     tokens = requests[2].tokens[:-8]
@@ -107,7 +106,7 @@ def test_pretrained_tokens_are_those_of_plain_attention(on_cpu, pretrained, caps
     assert -np.asarray(log_probabilities)[np.arange(len(tokens) - 1), tokens[1:]].mean() < 3.5
 
 
-def test_logits_with_random_weights_are_those_of_plain_attention(on_cpu):
+def test_logits_with_random_weights_are_those_of_plain_attention(backend):
     # Prompts span several steps, and requests wait both for a row and for pages that others free.
     lengths = [(1, 9), (19, 24), (3, 5), (2, 7), (8, 30), (47, 48), (9, 13)]
     weights, requests = jax.device_put(random_weights()), random_requests(lengths)
@@ -120,7 +119,7 @@ def test_logits_with_random_weights_are_those_of_plain_attention(on_cpu):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
 
 
-def test_steps_mix_prompts_with_decoding_in_place_and_compile_once(on_cpu, monkeypatch):
+def test_steps_mix_prompts_with_decoding_in_place_and_compile_once(backend, monkeypatch):
     step, chunks, traces = generate.step, [], []
     hidden_states = gpt2.hidden_states
 

@@ -17,7 +17,6 @@ from reference import random_array, random_problem
 
 import jaxflash
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
 on_both_routes = pytest.mark.parametrize("implementation", [None, "xla"])
 
 attend = quick_jit(jaxflash.paged_attention, static_argnames=("reproducible", "implementation"))
@@ -48,7 +47,7 @@ def problem_of(query_lengths, key_lengths, heads=4, head_size=32, **options):
         (3, "bfloat16", "xla"),
     ],
 )
-def test_shuffled_and_shared_pages(page_size, dtype, implementation):
+def test_shuffled_and_shared_pages(backend, page_size, dtype, implementation):
     lengths = [300, 280, 129, 0]
     problem = problem_of(
         [3, 3, 1, 2], lengths, dtype=dtype, is_causal=True, implementation=implementation
@@ -79,19 +78,35 @@ OPTIONS = {
 @pytest.mark.parametrize(
     ("options", "implementation"), [*((name, None) for name in OPTIONS), ("scores", "xla")]
 )
-def test_one_call_mixes_prefill_speculation_and_decoding(options, implementation):
+def test_one_call_mixes_prefill_speculation_and_decoding(backend, options, implementation):
     lengths = [70, 33, 0, 4, 1], [70, 200, 9, 131, 150]
     problem = problem_of(*lengths, value_size=24, implementation=implementation, **OPTIONS[options])
     assert_accurate(problem, run_paged(problem, 16, is_ragged=True))
 
 
 @on_both_routes
-def test_values_may_be_the_first_channels_of_the_keys(implementation):
+def test_values_may_be_the_first_channels_of_the_keys(backend, implementation):
     problem = problem_of(
         [2, 1], [150, 65], 16, 576, key_heads=1, value_size=512, implementation=implementation
     )
     problem = replace(problem, value=problem.key[..., :512], is_causal=True)
     assert_accurate(problem, run_paged(problem, 64, value_pages=None, value_dim=512))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "head_size", "page_size"),
+    [
+        ("bfloat16", None, 72, 8),
+        ("float16", None, 256, 48),
+        ("bfloat16", None, 20, 5),
+        ("float32", "highest", 64, 16),
+        ("float32", None, 576, 2),
+    ],
+)
+def test_other_sizes_and_dtypes(backend, dtype, precision, head_size, page_size):
+    options = dict(dtype=dtype, precision=precision, is_causal=True)
+    problem = problem_of([45, 1], [300, 530], 6, head_size, **options)
+    assert_accurate(problem, run_paged(problem, page_size, is_ragged=True))
 
 
 def over_all_keys(problem, among_new, size):
@@ -114,7 +129,7 @@ def over_all_keys(problem, among_new, size):
         ((4, 1, 35), True, "xla"),
     ],
 )
-def test_an_array_masks_only_the_new_tokens(shape, is_ragged, implementation):
+def test_an_array_masks_only_the_new_tokens(backend, shape, is_ragged, implementation):
     tree = random_array(*shape) > 0
     problem = problem_of(
         [40, 7, 1, 9], [150, 131, 1, 5], local_window_size=(99, 30), implementation=implementation
@@ -123,7 +138,7 @@ def test_an_array_masks_only_the_new_tokens(shape, is_ragged, implementation):
     assert_accurate(problem, run_paged(problem, 16, is_ragged, mask=tree))
 
 
-def test_an_array_combines_with_position_masks():
+def test_an_array_combines_with_position_masks(backend):
     tree, problem = random_array(6, 6) > 0, problem_of([6, 6], [40, 6])
     dense = mask_recipes.array(over_all_keys(problem, tree, 6))
     problem = replace(problem, mask=dense | mask_recipes.window(0, 0))
@@ -131,7 +146,7 @@ def test_an_array_combines_with_position_masks():
 
 
 @on_both_routes
-def test_unused_slots_have_no_effect(implementation):
+def test_unused_slots_have_no_effect(backend, implementation):
     problem = problem_of([1] * 4, [1, 13, 64, 97], 8, 64)
     clean, *dirty = (
         attend(**paginate(problem, 16, filler), implementation=implementation)
@@ -142,7 +157,7 @@ def test_unused_slots_have_no_effect(implementation):
 
 
 @on_both_routes
-def test_page_numbers_and_lengths_are_clamped(implementation):
+def test_page_numbers_and_lengths_are_clamped(backend, implementation):
     """The sequences repeat pages, so they are also longer than the whole cache."""
     key, value = random_array(2, 3, 5, 2, 32, dtype=jnp.bfloat16)
     table = np.random.default_rng(0).choice([-(2**62), -1, 0, 1, 2, 3, 2**32 + 1], (3, 40))
@@ -155,14 +170,14 @@ def test_page_numbers_and_lengths_are_clamped(implementation):
     assert_accurate(problem, {"output": np.asarray(out)})
 
 
-def test_more_requests_than_a_grid_axis_holds():
+def test_more_requests_than_a_grid_axis_holds(backend):
     requests = 65537
     values = random_array(requests, 1, 1, 8)
     table = np.arange(requests, dtype=np.int32)[::-1, None]
     assert_same_bits(attend(values, values, values, table, 1), values[::-1])
 
 
-def test_a_request_does_not_depend_on_its_batch_mates():
+def test_a_request_does_not_depend_on_its_batch_mates(backend):
     rng = np.random.default_rng(0)
     key, value = random_array(2, 16, 64, 8, 128, dtype=jnp.bfloat16)
     query = random_array(64, 1, 8, 128, dtype=jnp.bfloat16)
@@ -175,18 +190,32 @@ def test_a_request_does_not_depend_on_its_batch_mates():
     assert_same_bits(np.asarray(together)[40:41], alone)
 
 
+@pytest.mark.parametrize("queries", [1, 3, 40])
+def test_nor_on_their_queries_or_the_width_of_the_table(backend, queries):
+    problem = problem_of(
+        [50, queries, 2], [3000, 1500, 7], 8, 64, is_causal=True, reproducible=True
+    )
+    arguments = paginate(problem, 16)
+    own = {name: arguments[name][1:2] for name in ("query", "page_table", "kv_lengths")}
+    own |= {"query": own["query"][:, :queries], "page_table": own["page_table"][:, :94]}
+    options = {"is_causal": True, "reproducible": True}
+    alone = run_traced(jaxflash.paged_attention, arguments | own | options)
+    for is_ragged in (False, True):
+        assert_same_bits(run_paged(problem, 16, is_ragged)["output"][1:2, :queries], alone)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 @pytest.mark.parametrize("value_dim", [None, 48])
-def test_the_cache_is_not_copied(dtype, value_dim):
+def test_the_cache_is_not_copied(backend, dtype, value_dim):
     """It has more than 2**31 elements, and is never allocated."""
     query = jax.ShapeDtypeStruct((2, 1, 4, 64), "bfloat16")
     pages = jax.ShapeDtypeStruct((2**21, 16, 2, 64), dtype)
     step = quick_jit(functools.partial(jaxflash.paged_attention, value_dim=value_dim))
     lowered = step.lower(query, pages, None if value_dim else pages, np.zeros((2, 64), "i4"), 1)
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4096
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**17
 
 
-def test_no_sequences():
+def test_no_sequences(on_cpu):
     pages, query = np.ones((2, 4, 1, 8), "f4"), np.ones((3, 2, 8), "f4")
     call = jaxflash.paged_attention
     others = pages, pages, np.zeros((0, 2), "i4"), np.zeros(0, "i4")
@@ -202,7 +231,7 @@ def test_no_sequences():
         (("key_pages", "kv_lengths"), "xla"),
     ],
 )
-def test_vmap(mapped, implementation):
+def test_vmap(backend, mapped, implementation):
     arguments = paginate(problem_of([1] * 4, [1, 13, 64, 97], 8, 64), 16, filler=0)
     given = arguments | {"implementation": implementation}
 
@@ -235,7 +264,7 @@ SPECS = {
         ("explicit", (2, 2), 2, True),
     ],
 )
-def test_batch_and_heads_shard(kind, shape, key_heads, is_manual):
+def test_batch_and_heads_shard(on_cpu, kind, shape, key_heads, is_manual):
     arguments = paginate(problem_of([2] * 4, [2, 13, 64, 97], 8, key_heads=key_heads), 16)
     arguments["mask"] = random_array(4, 1, 2, 2) > 0
     specs, options = SPECS, {"is_causal": True}
@@ -258,7 +287,7 @@ def test_batch_and_heads_shard(kind, shape, key_heads, is_manual):
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])
-def test_automatic_axes_never_copy_the_cache_for_groups(key_heads):
+def test_automatic_axes_never_copy_the_cache_for_groups(on_cpu, key_heads):
     mesh = meshes.make_mesh("automatic")
     query = jax.ShapeDtypeStruct((4, 1, 8, 64), "f4", sharding=jax.NamedSharding(mesh, meshes.ROWS))
     sharding = jax.NamedSharding(mesh, SPECS["key_pages"] if key_heads > 1 else P())

@@ -138,20 +138,3 @@ def test_there_are_no_gradients(attend, message):
         jax.eval_shape(jax.grad(lambda x: attend(x).sum()), x)
     way_out = jax.grad(lambda x: (x * attend(jax.lax.stop_gradient(x))).sum())
     assert jax.eval_shape(way_out, x).shape == x.shape
-
-
-@pytest.mark.parametrize(
-    ("attend", "message"),
-    [
-        (over_pages, "`key_pages` has pages of 4 tokens"),
-        (over_fp8, "`key` has dtype float8_e4m3fn"),
-    ],
-)
-def test_a_gpu_needs_the_tiled_route(attend, message):
-    def lower(**options):
-        traced = jax.jit(functools.partial(attend, **options)).trace(array(2, 4, 3, 16))
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-    with pytest.raises(NotImplementedError, match=f'{message}.*`implementation="xla"`'):
-        lower()
-    assert "@jaxflash_" not in lower(implementation="xla")

@@ -14,8 +14,6 @@ from reference import random_array
 
 import jaxflash
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
-
 write = quick_jit(jaxflash.write_pages)
 
 # Tokens fall before and after the table, and on pages that do not exist.
@@ -39,21 +37,21 @@ def written(pages, sequences, start=START):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_tokens_go_to_their_slots_or_are_dropped(dtype):
+def test_tokens_go_to_their_slots_or_are_dropped(backend, dtype):
     pages, new = arrays(dtype)
     assert_same_bits(write(pages, new, TABLE, START), written(pages, new))
     for start in (2**31 - 1, -(2**31)):
         assert_same_bits(write(pages, new, TABLE, np.full(4, start, np.int32)), pages)
 
 
-def test_ragged_tokens_from_one_start():
+def test_ragged_tokens_from_one_start(backend):
     pages, new = arrays("bfloat16")
     tokens, offsets = new.reshape(24, 2, 4), np.int32([2, 9, 9, 16, 19])
     expected = written(pages, np.split(tokens, offsets)[1:-1], [1] * 4)
     assert_same_bits(write(pages, tokens, TABLE, 1, cu_seqlens=offsets), expected)
 
 
-def test_fp8_pages_divide_by_their_scale_and_saturate():
+def test_fp8_pages_divide_by_their_scale_and_saturate(backend):
     (values, new), scale = arrays(jnp.float8_e4m3fn), np.float32([[0.5], [2**-9]])
     new[3, 0, 0, :2] = np.inf, -np.inf
     expected = jaxflash.Quantized(written(values, (new / scale).clip(-448, 448)), scale)
@@ -69,7 +67,7 @@ def test_fp8_pages_divide_by_their_scale_and_saturate():
         ("bfloat16", "explicit"),
     ],
 )
-def test_donated_pages_are_not_copied(dtype, kind):
+def test_donated_pages_are_not_copied(backend, dtype, kind):
     sharding = kind and jax.NamedSharding(meshes.make_mesh(kind), P(None, None, "heads"))
     pages = jax.ShapeDtypeStruct((2**16, 3, 2, 4), dtype, sharding=sharding)
     step = quick_jit(jaxflash.write_pages, donate_argnums=0)
@@ -78,7 +76,7 @@ def test_donated_pages_are_not_copied(dtype, kind):
     assert memory.temp_size_in_bytes < pages.size // 100
 
 
-def test_vmap_and_grad():
+def test_vmap_and_grad(backend):
     pages, new = arrays("bfloat16")
     starts = np.stack([START, START + 1])
     both = quick_jit(jax.vmap(lambda x: jaxflash.write_pages(pages, new, TABLE, x)))(starts)
@@ -88,7 +86,7 @@ def test_vmap_and_grad():
 
 
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "manual"])
-def test_heads_shard(kind):
+def test_heads_shard(on_cpu, kind):
     pages, new = arrays("bfloat16")
     mesh, heads = meshes.make_mesh(kind.replace("manual", "explicit")), P(None, None, "heads")
 

@@ -10,7 +10,7 @@ namespace jaxflash {
 
 template <class Config>
 JF_INLINE void classify(const ClassifyParams& params) {
-  constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv, kWarps = kTileQ / 16;
+  constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv, kWarps = ceil_div(kTileQ, 16);
   constexpr bool kByKeys = Config::kByKeys;
   static_assert(Config::kThreads == 32 * kWarps);
   const Problem& problem = params.problem;
@@ -25,7 +25,8 @@ JF_INLINE void classify(const ClassifyParams& params) {
   const int first_key = (kByKeys ? owner.tile : other_tile) * kTileKv;
 
   const Band band = problem.sequence(owner.example).band;
-  const Span queries = band.queries().overlap({first_query, first_query + 16});
+  const Span queries =
+      band.queries().overlap({first_query, first_query + lesser(16, kTileQ - 16 * warp)});
   const Span keys = band.keys_for(queries).overlap({first_key, first_key + kTileKv});
   Coverage coverage = kNoTile;
   if (!keys.empty()) {

@@ -8,17 +8,17 @@
 
 namespace jaxflash {
 
-// Where a tile starts within its sequence.
+// Where a tile starts within its sequence. With packed heads, `query` counts rows; see Packing.
 struct TilePlace {
   int query, key;
 };
 
-template <bool kTransposed>
+template <bool kTransposed, int kHeads>
 JF_INLINE FragmentBits band_bits(Band band, TilePlace first) {
   if (kTransposed) band = band.transposed(), first = {first.key, first.query};
   FragmentBits bits;
   JF_UNROLL for (int r = 0; r < 2; ++r) {
-    const int row = first.query + Fragment<8>::row_of_half(r);
+    const int row = Packing<kHeads>::query(first.query + Fragment<8>::row_of_half(r));
     const Span seen = band.keys_for({row, row + 1});
     bits.rows[r] =
         bits.columns_below(seen.end - first.key) & ~bits.columns_below(seen.begin - first.key);
@@ -26,9 +26,9 @@ JF_INLINE FragmentBits band_bits(Band band, TilePlace first) {
   return bits;
 }
 
-// The tile starts at a multiple of its size on both axes. Joining positions with | shows the
-// compiler that a pattern's loads and divisions serve many elements.
-template <bool kTransposed, int kCols, class Pattern>
+// Unless heads are packed, the tile starts at a multiple of its size on both axes. Joining
+// positions with | shows the compiler that a pattern's loads and divisions serve many elements.
+template <bool kTransposed, int kHeads, int kCols, class Pattern>
 JF_INLINE FragmentBits pattern_bits(const Pattern& pattern, TilePlace first) {
   constexpr int kRun = Pattern::kParts == 1 && kCols % 32 == 0 ? 32 : 16;
   using Run = Fragment<kRun>;
@@ -40,7 +40,9 @@ JF_INLINE FragmentBits pattern_bits(const Pattern& pattern, TilePlace first) {
   for (int done = 0; done < kCols; done += kRun) {
     FragmentBits own = {};
     JF_UNROLL for (int i = 0; i < Run::kSize; ++i) {
-      const int row = first_row & -16 | Run::row(i), col = (first_col + done) & -kRun | Run::col(i);
+      const int row = kHeads == 1 ? first_row & -16 | Run::row(i)
+                                  : Packing<kHeads>::query(first_row + Run::row(i));
+      const int col = (first_col + done) & -kRun | Run::col(i);
       own.set(i, pattern.visible(kTransposed ? col : row, kTransposed ? row : col));
     }
     JF_UNROLL for (int r = 0; r < 2; ++r)

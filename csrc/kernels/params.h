@@ -3,7 +3,7 @@
 #pragma once
 
 #include "band.h"
-#include "side.h"
+#include "pages.h"
 
 namespace jaxflash {
 
@@ -15,32 +15,61 @@ struct alignas(64) TensorMap {
   char bytes[128];
 };
 
-// The rows of one head of one sequence. Those outside [0, length) do not exist.
-template <class T>
+// Where kHeads heads are packed into one tile, each query has a row for each of them in turn.
+template <int kHeads>
+struct Packing {
+  static JF_INLINE int query(int row) { return kHeads == 1 ? row : u32(row) / kHeads; }
+  static JF_INLINE int head(int row) { return u32(row) % kHeads; }
+};
+
+// The rows of kHeads heads of one sequence. Those outside [0, length) do not exist.
+template <class T, int kHeads = 1>
 struct Rows {
+  using Value = T;
   T* data;
   i64 stride;
   int length;
+  i64 head_stride = 0;
 
   JF_INLINE bool has(int row) const { return u32(row) < u32(length); }
-  JF_INLINE T* at(int row, int channel) const { return data + row * stride + channel; }
-  JF_INLINE Rows from_channel(int channel) const { return {data + channel, stride, length}; }
+  JF_INLINE T* at(int row, int channel) const {
+    return data + Packing<kHeads>::query(row) * stride + Packing<kHeads>::head(row) * head_stride +
+           channel;
+  }
+  JF_INLINE Rows from_channel(int channel) const {
+    return {data + channel, stride, length, head_stride};
+  }
+};
+
+// The same for one head of a sequence that lies in pages.
+template <class T, int kPageSize>
+struct PagedRows {
+  using Value = T;
+  Rows<T> cache;
+  const int* numbers;
+  int columns, pages, length;  // of the table, the cache and the sequence
+
+  JF_INLINE bool has(int row) const { return row < length; }
+  JF_INLINE int cache_row(int row) const {
+    return PageTable{{numbers, 1, columns}, kPageSize, pages}.row(row);
+  }
+  JF_INLINE T* at(int row, int channel) const { return cache.at(cache_row(row), channel); }
 };
 
 struct Tensor {
   void* data;
   i64 batch_stride, head_stride, row_stride;  // in elements
 
-  template <class T>
-  JF_INLINE Rows<T> rows(int batch, int head, int start, int length) const {
+  template <class T, int kHeads = 1>
+  JF_INLINE Rows<T, kHeads> rows(int batch, int head, int start, int length) const {
     const i64 offset = batch * batch_stride + head * head_stride + start * row_stride;
-    return {static_cast<T*>(data) + offset, row_stride, length};
+    return {static_cast<T*>(data) + offset, row_stride, length * kHeads, head_stride};
   }
 };
 
 constexpr int kMaxPatterns = 16;
 
-// Members for options that are off are left unset, but for `sinks.data`, which is null.
+// Members for options that are off are left unset, but `sinks` and `value_scale` have null data.
 struct Problem {
   int batch, heads, kv_heads, query_rows, key_rows;
   int sequences_per_batch;
@@ -48,7 +77,7 @@ struct Problem {
   float soft_cap, dropout_gain;
   u32 dropout_threshold;
   Sharing key_sharing, value_sharing;  // among batch elements
-  Side scale, sequences, bias, slopes, sinks, seeds;
+  Side scale, sequences, bias, slopes, sinks, seeds, page_table, value_scale;
   Side patterns[kMaxPatterns];
 
   JF_INLINE i64 head_index(int batch_index, int head) const {
@@ -71,13 +100,42 @@ struct ClassifyParams {
   Problem problem;
 };
 
+// Where a forward whose keys are split finds its work, and keeps its partial results; see
+// pieces.cuh.
+struct SplitScratch {
+  void *counts, *pieces, *split_queries;
+  float* outputs;    // (partials, queries, heads, channels)
+  RowStats* stats;   // (partials, queries, heads)
+  int queries;       // the most that a tile has whose keys are split
+  int head_section;  // see WorkOrder
+};
+
+struct SplitKeysParams {
+  SplitScratch split;
+  u32* work_counter;  // or null
+  int wanted_items;   // of about equal size, over all heads; 0 keeps sequences from mattering to
+                      // others
+  int least_tiles, most_parts;
+  int most_queries;  // of a sequence whose keys are split
+  Problem problem;
+};
+
+struct MergePartsParams {
+  Tensor out;
+  RowStats* stats;
+  SplitScratch split;
+  Problem problem;
+};
+
 // The Hopper kernels read their Input through tensor maps, and the portable ones through pointers.
-// Only the former use the `bias` and the `work_counter` here.
+// Only the former use the `bias`, the caches and the `work_counter` here.
 template <class Input>
 struct ForwardParamsOf {
   Input q, k, v, bias;
+  Tensor key_cache, value_cache;  // k and v again, if they are pages
   Tensor out;
   RowStats* stats;  // (batch, heads, query rows)
+  SplitScratch split;
   u32* work_counter;
   Side by_queries;
   int query_shift;  // how far before the first query the first tile starts

@@ -20,4 +20,15 @@ JF_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
 JF_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }
 JF_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+template <bool kCondition, class Then, class Otherwise>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Otherwise>
+struct Choice<false, Then, Otherwise> {
+  using Type = Otherwise;
+};
+template <bool kCondition, class Then, class Otherwise>
+using Choose = typename Choice<kCondition, Then, Otherwise>::Type;
+
 }  // namespace jaxflash

@@ -1,4 +1,4 @@
-// Number types, and wrappers for single instructions.
+// Wrappers for single instructions.
 #pragma once
 
 #include "params.h"
@@ -11,68 +11,6 @@ constexpr float kLowest = -3.4028234663852886e38f;
 
 JF_INLINE float infinity() { return __int_as_float(0x7f800000); }
 
-struct Pair {
-  float low, high;
-};
-
-// An element type is what the tensor cores multiply. Results are written as its Stored type.
-struct Bfloat16 {
-  using Stored = Bfloat16;
-  static constexpr int kTerms = 1;
-  static constexpr bool kIsExact = false;
-  unsigned short bits;
-
-  static JF_INLINE u32 pack(float low, float high) {
-    u32 packed;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-    return packed;
-  }
-  static JF_INLINE Pair unpack(u32 packed) {
-    return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
-  }
-};
-
-struct Float16 {
-  using Stored = Float16;
-  static constexpr int kTerms = 1;
-  static constexpr bool kIsExact = false;
-  unsigned short bits;
-
-  static JF_INLINE u32 pack(float low, float high) {
-    u32 packed;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-    return packed;
-  }
-  static JF_INLINE Pair unpack(u32 packed) {
-    Pair pair;
-    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
-        : "=f"(pair.low), "=f"(pair.high)
-        : "r"(packed));
-    return pair;
-  }
-};
-
-// A float32 as a sum of bfloat16 terms, the largest first. Two hold 16 of its bits, and three all.
-// A token has all the channels of one term, and then those of the next.
-template <int kCount>
-struct Float32Terms : Bfloat16 {
-  using Stored = float;
-  static constexpr int kTerms = kCount;
-  static constexpr bool kIsExact = kCount == 3;  // so nothing else may lose bits either
-};
-
-// The products of two numbers' terms that are large enough to matter, from the smallest up.
-struct TermPair {
-  int left, right;
-
-  static JF_INLINE constexpr int count(int terms) { return terms * (terms + 1) / 2; }
-  static JF_INLINE constexpr TermPair of(int pair, int terms) {
-    const int from_largest = count(terms) - 1 - pair;
-    const int order = from_largest >= 3 ? 2 : from_largest >= 1, left = from_largest - count(order);
-    return {left, order - left};
-  }
-};
-
 JF_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -84,6 +22,12 @@ JF_INLINE float fast_tanh(float x) {
 }
 
 JF_INLINE int lane_index() { return threadIdx.x % 32; }
+// The same, for warps with few registers. Nothing that depends on it is kept across a loop.
+JF_INLINE int fresh_lane_index() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % 32;
+}
 JF_INLINE int warp_index() { return threadIdx.x / 32; }
 
 // Tells the compiler that all lanes hold one value, so that it may live in a uniform register.
@@ -116,6 +60,22 @@ JF_INLINE void load_matrices(u32* to, u32 row) {
                  : "memory");
   }
 }
+
+// Copies 16 or 8 bytes in the background, or writes zeros.
+template <int kBytes = 16>
+JF_INLINE void start_copy(u32 to, const void* from, bool exists = true) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(exists ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+                 "r"(exists ? 8 : 0)
+                 : "memory");
+  }
+}
+
+JF_INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 JF_INLINE u32 transpose_matrix(u32 matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));

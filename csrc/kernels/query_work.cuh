@@ -1,6 +1,10 @@
-// A work item of the kernels that keep a tile of one head's queries while keys go by.
+// A work item of the kernels that keep a tile of queries while keys go by.
+//
+// In a forward, the tile's rows may belong to several heads that share their keys (see Packing),
+// and the keys may be one part of those that the queries see (see pieces.cuh).
 #pragma once
 
+#include "pieces.cuh"
 #include "schedule.cuh"
 #include "score.cuh"
 #include "slots.cuh"
@@ -10,62 +14,142 @@ namespace jaxflash {
 
 template <class Config>
 struct QueryWork {
-  using QuerySlots = Slots<kQueries, Config::kTileQ>;
+  static constexpr int kHeads = Config::kPackedHeads, kTileQueries = Config::kTileQ / kHeads;
+  static constexpr bool kHasGain = Config::kHasDropout || sizeof(typename Config::Cached) == 1;
+  using QuerySlots = Slots<kQueries, kTileQueries>;
 
   ExampleValues example;
-  HeadValues head;
-  float sink;
+  HeadValues head;  // the first
+  float sink, gain;
   int batch, key_entry, value_entry, kv_head, first_query;
+  int partial;
+  bool has_sink;
   TileWalk<Config::kHasPattern, true> key_tiles;
 
-  static JF_INLINE WorkOrder order(const Problem& problem, u32 resident_blocks) {
-    return {u32(problem.batch * problem.heads), QuerySlots{problem}.count(), resident_blocks};
+  template <class Params>
+  static JF_INLINE WorkOrder order(const Params& params, u32 resident_blocks) {
+    const Problem& problem = params.problem;
+    const u32 packs = u32(problem.heads) / kHeads;
+    if constexpr (Config::kSplitsKeys) {
+      return {packs, Pieces{params.split}.counts().pieces, resident_blocks,
+              u32(params.split.head_section)};
+    } else {
+      return {problem.batch * packs, QuerySlots{problem}.count(), resident_blocks};
+    }
   }
 
   // Returns false for an unused slot.
   template <class Params>
   JF_INLINE bool describe(const Params& params, WorkItem item) {
     const Problem& problem = params.problem;
-    const QuerySlots slots = {problem};
-    const int own_batch = u32(item.head) / problem.heads, own_head = u32(item.head) % problem.heads;
-    const int slot = slots.count() - 1 - item.rank;
-    const SlotOwner owner = slots.owner(own_batch, slot);
-    if (!slots.is_used(owner)) return false;
+    if constexpr (Config::kSplitsKeys) {
+      const Piece piece = Pieces{params.split}[item.rank];
+      partial = piece.partial;
+      look_up(params, piece.batch, piece.example, item.head * kHeads, piece.tile, piece.is_first);
+      key_tiles.start(piece.key_tiles, params.by_queries, piece.example, head.head, 1, piece.slot);
+    } else {
+      const QuerySlots slots = {problem};
+      const u32 packs = u32(problem.heads) / kHeads;
+      const int own_batch = item.head / packs, slot = slots.count() - 1 - item.rank;
+      const SlotOwner owner = slots.owner(own_batch, slot);
+      if (!slots.is_used(owner)) return false;
+      look_up(params, own_batch, owner.example, item.head % packs * kHeads, owner.tile, true);
+      const Span keys = example.sequence.band.keys_for(queries(first_row(), Config::kTileQ));
+      key_tiles.start(keys.tiles(Config::kTileKv), params.by_queries, owner.example, head.head, 1,
+                      slot);
+    }
+    return true;
+  }
+
+  // Rows count from the start of the sequence.
+  JF_INLINE int first_row() const { return first_query * kHeads; }
+
+  // Those of some rows. Others than the tile's own are never written, so they need no mask.
+  JF_INLINE Span queries(int first, int rows) const {
+    const Span all = {Packing<kHeads>::query(first), Packing<kHeads>::query(first + rows - 1) + 1};
+    return all.overlap({0, end_of_queries(example.sequence.query_rows)});
+  }
+
+  JF_INLINE PerRow scales(const Problem& problem, int first) const {
+    if (sizeof(typename Config::Cached) > 1) return example.scale;
+    return of_own_heads<kHeads>(problem.scale, example, head, first, example.scale);
+  }
+
+  template <class T>
+  JF_INLINE Rows<T, kHeads> rows(const Tensor& result) const {
+    return result.rows<T, kHeads>(batch, head.head, example.sequence.query_start,
+                                  end_of_queries(example.sequence.query_rows));
+  }
+
+  template <class T>
+  JF_INLINE PagedRows<T, Config::kPageSize> pages(const Problem& problem, const Tensor& cache,
+                                                  int entry) const {
+    const auto numbers = problem.page_table.matrix<int>(example.example, 0);
+    return {cache.rows<T>(entry, kv_head, 0, problem.key_rows), numbers.data, numbers.cols,
+            problem.key_rows / Config::kPageSize, example.sequence.band.key_length};
+  }
+
+  // Writes the statistics of a warp's rows, and gives the factors that normalise their output.
+  template <class Params, class Softmax>
+  JF_INLINE PerRow finish(const Params& params, const Softmax& softmax, int first) const {
+    const Problem& problem = params.problem;
+    const Tensor stats = {params.stats, problem.head_index(1, 0) * problem.query_rows,
+                          problem.query_rows, 1};
+    const PerRow sinks = kHeads > 1 && has_sink
+                             ? of_own_heads<kHeads>(problem.sinks, example, head, first, sink)
+                             : sink;
+    PerRow normalisers = softmax.finish(
+        is_partial() ? partial_rows(params, params.split.stats, 1) : rows<RowStats>(stats), first,
+        sinks, example.sequence.band.query_length * kHeads);
+    if (kHasGain) normalisers[0] *= gain, normalisers[1] *= gain;
+    return normalisers;
+  }
+
+  template <class Params, int kChannels>
+  JF_INLINE void write(const Params& params, const Fragment<kChannels>& out, int first,
+                       int first_channel) const {
+    if (is_partial()) {
+      const auto to = partial_rows(params, params.split.outputs, Config::kValueDim);
+      store_tokens(out, to.from_channel(first_channel), first);
+    } else {
+      store_tokens(out,
+                   rows<typename Config::Element::Stored>(params.out).from_channel(first_channel),
+                   first);
+    }
+  }
+
+ private:
+  template <class Params>
+  JF_INLINE void look_up(const Params& params, int own_batch, int own_example, int own_head,
+                         int tile, bool takes_sink) {
+    const Problem& problem = params.problem;
     batch = own_batch;
     key_entry = problem.key_sharing.entry(own_batch);
     value_entry = problem.value_sharing.entry(own_batch);
     kv_head = u32(own_head) / (u32(problem.heads) / problem.kv_heads);
-    first_query = owner.tile * Config::kTileQ - params.query_shift;
-    example.load(problem, owner.example);
-    head.template load<Config>(problem, owner.example, own_head);
-    sink = problem.sinks.data ? problem.sinks.scalar<float>(owner.example, own_head) : -infinity();
-    const Span keys = example.sequence.band.keys_for(queries(first_query, Config::kTileQ));
-    key_tiles.start(keys.tiles(Config::kTileKv), params.by_queries, owner.example, own_head, 1,
-                    slot);
-    return true;
+    first_query = tile * kTileQueries - params.query_shift;
+    example.load(problem, own_example, own_head);
+    head.template load<Config>(problem, own_example, own_head);
+    has_sink = takes_sink && problem.sinks.data;
+    sink = has_sink ? problem.sinks.scalar<float>(own_example, own_head) : -infinity();
+    if (!kHasGain) return;
+    gain = problem.dropout_gain;
+    if (problem.value_scale.data) gain *= problem.value_scale.scalar<float>(own_example, own_head);
   }
 
-  // Rows that the sequence does not own are never written, so they need no mask.
-  JF_INLINE Span queries(int first, int count) const {
-    return Span{first, first + count}.overlap({0, example.sequence.query_rows});
+  JF_INLINE bool is_partial() const { return Config::kSplitsKeys && partial != kWhole; }
+
+  // A tile's last rows are spare if its heads do not divide it.
+  JF_INLINE int end_of_queries(int limit) const {
+    return Config::kTileQ % kHeads == 0 ? limit : lesser(limit, first_query + kTileQueries);
   }
 
-  template <class T>
-  JF_INLINE Rows<T> rows(const Tensor& result) const {
-    return result.rows<T>(batch, head.head, example.sequence.query_start,
-                          example.sequence.query_rows);
-  }
-
-  // Writes the statistics of a warp's queries, and gives the factors that normalise their output.
-  JF_INLINE void finish(const Problem& problem, const OnlineSoftmax& softmax, RowStats* stats,
-                        int first, float (&normalisers)[2]) const {
-    const Sequence& sequence = example.sequence;
-    stats += problem.head_index(batch, head.head) * problem.query_rows + sequence.query_start;
-    softmax.finish({stats, 1, sequence.query_rows}, first, sink, sequence.band.query_length,
-                   normalisers);
-    if (Config::kHasDropout) {
-      for (float& normaliser : normalisers) normaliser *= problem.dropout_gain;
-    }
+  template <class Params, class T>
+  JF_INLINE Rows<T, kHeads> partial_rows(const Params& params, T* results, int channels) const {
+    const i64 stride = i64(params.problem.heads) * channels;
+    const Tensor tensor = {results, params.split.queries * stride, channels, stride};
+    return tensor.rows<T, kHeads>(partial, head.head, -first_query,
+                                  end_of_queries(example.sequence.band.query_length));
   }
 };
 

@@ -17,8 +17,9 @@ struct ExampleValues {
   float scale;
   Sequence sequence;
 
-  JF_INLINE void load(const Problem& problem, int number) {
-    scale = problem.scale.scalar<float>(number, 0);
+  // The scale differs by head only in a forward over FP8.
+  JF_INLINE void load(const Problem& problem, int number, int head = 0) {
+    scale = problem.scale.scalar<float>(number, head);
     sequence = problem.sequence(number);
     example = number;
   }
@@ -36,6 +37,18 @@ struct HeadValues {
     if (Config::kHasDropout) seed = problem.seeds.scalar<u32>(example, number);
   }
 };
+
+// A side's number for the heads of a thread's rows. `of_first_head` has been looked up already.
+template <int kHeads>
+JF_INLINE PerRow of_own_heads(const Side& side, const ExampleValues& example,
+                              const HeadValues& first, int first_row, float of_first_head) {
+  PerRow values = of_first_head;
+  if (kHeads == 1 || side.heads == 1) return values;
+  const float* const of_heads = side.matrix<float>(example.example, first.head).data;
+  JF_UNROLL for (int r = 0; r < 2; ++r)
+    values[r] = __ldg(of_heads + Packing<kHeads>::head(first_row + Fragment<8>::row_of_half(r)));
+  return values;
+}
 
 // One word that tells the consumers which tile comes next, and what it needs.
 struct TileNote {
@@ -59,33 +72,45 @@ class Scorer {
   static constexpr bool kHasCap = Config::kHasCap, kHasSlopes = Config::kHasSlopes;
   static constexpr bool kIsFloat32 = Config::Element::kTerms > 1;
   static constexpr bool kAdds = Config::Bias::kIsPresent || kHasSlopes;
+  static constexpr int kHeads = Config::kPackedHeads;
+  static_assert(kHeads == 1 || !(kTransposed || Config::Bias::kIsPresent || Config::kHasDropout));
 
  public:
   // Best built before the products start, as they make shared memory slow.
-  JF_INLINE Scorer(const Problem& problem, float scale, TileNote note)
+  JF_INLINE Scorer(const Problem& problem, PerRow scale, TileNote note)
       : problem_(problem), scale_(scale), note_(note) {}
 
   // Does what needs no scores. It belongs between starting the products and waiting for them.
   JF_INLINE void prepare(const ExampleValues& example, const HeadValues& head, TilePlace first) {
     const int position = first.query + example.sequence.query_offset;
-    slope_ = head.slope;
-    diagonal_ = position - first.key;
+    if constexpr (kHasSlopes) {
+      slope_ = of_own_heads<kHeads>(problem_.slopes, example, head, first.query, head.slope);
+      JF_UNROLL for (int r = 0; r < 2; ++r) {
+        const int row = Tile::row_of_half(r), col = Tile::col(0);
+        const int query = Packing<kHeads>::query(first.query + (kTransposed ? col : row));
+        diagonal_[r] =
+            query + example.sequence.query_offset - first.key - (kTransposed ? row : col);
+      }
+    }
     if constexpr (Config::kHasDropout) {
       kept_ = dropout_bits<kTransposed, kCols>({head.seed, problem_.dropout_threshold},
                                                {position, first.key});
     }
     visible_ = {};
     if (!note_.is_partial()) return;
-    visible_ = band_bits<kTransposed>(example.sequence.band, first);
+    visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
     if (Config::kHasPattern && note_.pattern_cuts()) {
       const auto pattern = Config::Pattern::at(problem_.patterns, example.example, head.head);
-      visible_ &= pattern_bits<kTransposed, kCols>(pattern, first);
+      visible_ &= pattern_bits<kTransposed, kHeads, kCols>(pattern, first);
     }
   }
 
   // What remains to multiply the result of to_scores() by.
-  JF_INLINE float factor() const {
-    return kAdds ? 1.f : kHasCap ? problem_.soft_cap : is_foldable() ? scale_ : 1.f;
+  JF_INLINE PerRow factor() const {
+    PerRow factors;
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      factors[r] = kAdds ? 1.f : kHasCap ? problem_.soft_cap : is_foldable() ? scale_[r] : 1.f;
+    return factors;
   }
 
   // `bias[i]` is element i's bias.
@@ -93,10 +118,10 @@ class Scorer {
   JF_INLINE void to_scores(Tile& tile, const Bias& bias) {
     if constexpr (kHasCap) squash(tile);
     if constexpr (kAdds) {
-      const float multiplier = kHasCap ? problem_.soft_cap : scale_;
       JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
-        const float addend = kHasSlopes ? fmaf(-slope_, distance(i), bias[i]) : bias[i];
-        tile[i] = fmaf(tile[i], multiplier, addend);
+        const int r = tile.half(i);
+        const float addend = kHasSlopes ? fmaf(-slope_[r], distance(i), bias[i]) : bias[i];
+        tile[i] = fmaf(tile[i], kHasCap ? problem_.soft_cap : scale_[r], addend);
       }
     } else if (!kHasCap && !is_foldable()) {
       tile.scale(scale_);
@@ -139,28 +164,32 @@ class Scorer {
 
  private:
   // Such a scale is positive, and neither vanishes nor overflows when the base changes to 2.
-  JF_INLINE bool is_foldable() const { return scale_ > 1e-30f && scale_ < 1e30f; }
+  static JF_INLINE bool is_foldable(float scale) { return scale > 1e-30f && scale < 1e30f; }
+  JF_INLINE bool is_foldable() const {
+    return is_foldable(scale_[0]) && (kHeads == 1 || is_foldable(scale_[1]));
+  }
 
   JF_INLINE float distance(int i) const {
-    constexpr int kSign = kTransposed ? -1 : 1;
-    const float of_first = diagonal_ + kSign * (Tile::row(0) - Tile::col(0));
-    return fabsf(of_first + float(kSign * (Tile::half(i) * 8 - i / 4 * 8 - i % 2)));
+    return fabsf(diagonal_[Tile::half(i)] + float((kTransposed ? 1 : -1) * (i / 4 * 8 + i % 2)));
   }
 
   JF_INLINE void squash(Tile& tile) {
-    const float inner =
-        kIsFloat32 ? scale_ / problem_.soft_cap : __fdividef(scale_, problem_.soft_cap);
+    PerRow inner;
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      inner[r] =
+          kIsFloat32 ? scale_[r] / problem_.soft_cap : __fdividef(scale_[r], problem_.soft_cap);
+    tile.scale(inner);
     JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
-      tile[i] = Config::kExactCap ? tanhf(tile[i] * inner) : fast_tanh(tile[i] * inner);
+      tile[i] = Config::kExactCap ? tanhf(tile[i]) : fast_tanh(tile[i]);
       tanh_slopes_[i] = fmaf(-tile[i], tile[i], 1.f);
     }
     packed_tanh_slopes_.pack(tanh_slopes_);
   }
 
   const Problem& problem_;
-  float scale_, slope_;
+  PerRow scale_, slope_;
   TileNote note_;
-  int diagonal_;  // position - key at the tile's corner
+  PerRow diagonal_;  // position - key in the thread's first column
   FragmentBits visible_, kept_;
   // The backward has no registers to spare, so only float32 calls keep all the bits.
   Tile tanh_slopes_;

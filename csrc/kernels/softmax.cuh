@@ -17,36 +17,34 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
 }
 
 // The running softmax of a thread's two rows.
+template <class Element>
 struct OnlineSoftmax {
-  // A finite start keeps max - max at zero for a row that has seen no key.
-  float max[2] = {kLowest, kLowest};
-  float sum[2] = {0.f, 0.f};      // of this thread's columns only, until finish()
-  float settled[2] = {0.f, 0.f};  // its older part, for exact elements
-  float shrink[2];                // what the last update asks of the output so far
+  // FP8 has few small numbers, so its probabilities are made 2^8 times as large.
+  static constexpr int kLift = sizeof(Element) == 1 ? 8 : 0;
 
-  // exp(score - max) = exp2(product * slope - offset)
-  struct Exponent {
-    float slope, offset[2];
-  };
+  PerRow max = kLowest;  // a finite start keeps max - max at zero for a row that has seen no key
+  PerRow sum = 0.f;      // of this thread's columns only, until finish()
+  PerRow settled = 0.f;  // its older part, for exact elements
+  PerRow shrink;         // what the last update asks of the output so far
 
   // Replaces products with exp(score - max).
-  template <class Element, int kCols>
-  JF_INLINE void update(Fragment<kCols>& products, float factor) {
-    exponentiate(products, raise_max<Element>(products, factor));
+  template <int kCols>
+  JF_INLINE void update(Fragment<kCols>& products, PerRow factor) {
+    exponentiate(products, raise_max(products, factor));
   }
 
   // The same, but `max` may fall behind by up to kSlack, which spares most steps the shuffles and
-  // the call to rescale(). It never does for exact elements, or if a score may be large.
-  template <class Element, int kCols, class Rescale>
-  JF_INLINE void update_lazily(Fragment<kCols>& products, float factor, Rescale rescale) {
+  // the call to rescale(). It never does if a score may be large.
+  template <bool kMayLag, int kCols, class Rescale>
+  JF_INLINE void update_lazily(Fragment<kCols>& products, PerRow factor, Rescale rescale) {
     constexpr float kSlack = 5.f;
-    bool stays = !Element::kIsExact;
+    bool stays = kMayLag;
     JF_UNROLL for (int r = 0; r < 2; ++r)
-      stays &= fmaf(peak(products, r), factor, -max[r]) <= kSlack &
+      stays &= fmaf(peak(products, r), factor[r], -max[r]) <= kSlack &
                fabsf(max[r]) <= kLargeScore - kSlack;
-    Exponent exponent = {factor * kLog2E, {max[0] * kLog2E, max[1] * kLog2E}};
+    Exponent exponent(factor, max);
     if (!__all_sync(kAllLanes, stays)) {
-      exponent = raise_max<Element>(products, factor);
+      exponent = raise_max(products, factor);
       rescale();
     }
     exponentiate(products, exponent);
@@ -58,22 +56,34 @@ struct OnlineSoftmax {
 
   // Adds the sink to the rows that have one, writes the rows' statistics, and gives the factors
   // that normalise the output.
-  JF_INLINE void finish(Rows<RowStats> stats, int first_query, float sink, int rows_with_sink,
-                        float (&normalisers)[2]) const {
+  template <int kHeads>
+  JF_INLINE PerRow finish(Rows<RowStats, kHeads> stats, int first_row, PerRow sink,
+                          int rows_with_sink) const {
+    PerRow normalisers;
     JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const int query = first_query + Fragment<8>::row_of_half(r);
-      const float own_sink = query < rows_with_sink ? sink : -infinity();
-      const float top = fmaxf(max[r], own_sink), weight = fast_exp2((max[r] - top) * kLog2E);
+      const int row = first_row + Fragment<8>::row_of_half(r);
+      const float own_sink = row < rows_with_sink ? sink[r] : -infinity();
+      const float top = fmaxf(max[r], own_sink);
+      const float weight = fast_exp2((max[r] - top) * kLog2E) * (1.f / (1 << kLift));
       const float total =
           sum_over_row(sum[r] + settled[r]) * weight + fast_exp2((own_sink - top) * kLog2E);
       normalisers[r] = total == 0.f ? 0.f : __fdividef(weight, total);
-      if (lane_index() % 4 == 0 && stats.has(query)) {
-        *stats.at(query, 0) = {top, __log2f(total) * kLn2};
-      }
+      if (lane_index() % 4 == 0 && stats.has(row)) *stats.at(row, 0) = {top, __log2f(total) * kLn2};
     }
+    return normalisers;
   }
 
  private:
+  // exp(product * factor - top) = exp2(product * slope - offset), but for the lift.
+  struct Exponent {
+    PerRow slope, offset;
+
+    JF_INLINE Exponent(PerRow factor, PerRow top) {
+      JF_UNROLL for (int r = 0; r < 2; ++r)
+        slope[r] = factor[r] * kLog2E, offset[r] = top[r] * kLog2E - kLift;
+    }
+  };
+
   // Of this thread's columns in one of its rows.
   template <int kCols>
   static JF_INLINE float peak(const Fragment<kCols>& products, int r) {
@@ -84,12 +94,12 @@ struct OnlineSoftmax {
     return largest;
   }
 
-  template <class Element, int kCols>
-  JF_INLINE Exponent raise_max(Fragment<kCols>& products, float factor) {
+  template <int kCols>
+  JF_INLINE Exponent raise_max(Fragment<kCols>& products, PerRow factor) {
     const float peaks[2] = {peak(products, 0), peak(products, 1)};
-    float top[2];
+    PerRow top;
     JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const float row_peak = __fmul_rn(max_over_row(peaks[r]), factor),
+      const float row_peak = __fmul_rn(max_over_row(peaks[r]), factor[r]),
                   next = fmaxf(max[r], row_peak);
       shrink[r] = fast_exp2((max[r] - next) * kLog2E);
       sum[r] *= shrink[r];
@@ -97,13 +107,14 @@ struct OnlineSoftmax {
       max[r] = next;
       top[r] = row_peak == -infinity() ? 0.f : next;  // a hidden row needs no slow path
     }
-    Exponent exponent = {factor * kLog2E, {top[0] * kLog2E, top[1] * kLog2E}};
+    Exponent exponent(factor, top);
     if (Element::kIsExact ||
         __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kLargeScore)) {
       JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-        products[i] = exact_difference(products[i], factor, top[products.half(i)]);
+        const int r = products.half(i);
+        products[i] = exact_difference(products[i], factor[r], top[r]);
       }
-      exponent = {kLog2E, {0.f, 0.f}};
+      exponent = {1.f, 0.f};
     }
     return exponent;
   }
@@ -111,9 +122,9 @@ struct OnlineSoftmax {
   template <int kCols>
   JF_INLINE void exponentiate(Fragment<kCols>& products, Exponent exponent) {
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
-      products[i] =
-          fast_exp2(fmaf(products[i], exponent.slope, -exponent.offset[products.half(i)]));
-      sum[products.half(i)] += products[i];
+      const int r = products.half(i);
+      products[i] = fast_exp2(fmaf(products[i], exponent.slope[r], -exponent.offset[r]));
+      sum[r] += products[i];
     }
   }
 };
@@ -160,8 +171,10 @@ struct TermsOfColumns {
   JF_INLINE float max(int i) const { return terms.max[first + Fragment<8>::col(i)]; }
 };
 
+// The backward pass packs no heads, so both rows have one factor.
 template <int kCols, class Terms>
-JF_INLINE void to_probabilities(Fragment<kCols>& products, float factor, const Terms& terms) {
+JF_INLINE void to_probabilities(Fragment<kCols>& products, PerRow factors, const Terms& terms) {
+  const float factor = factors[0];
   float slope = factor * kLog2E;
   if (terms.has_large_scores) {
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {

@@ -1,7 +1,7 @@
 // Tiles in registers: the only file that knows which thread holds which element.
 #pragma once
 
-#include "ptx.cuh"
+#include "elements.cuh"
 
 namespace jaxflash {
 
@@ -12,6 +12,16 @@ JF_INLINE void settle(float& total, float& recent) {
   recent -= next - total;
   total = next;
 }
+
+// A number for each of a thread's two rows.
+struct PerRow {
+  float values[2];
+
+  PerRow() = default;
+  JF_INLINE PerRow(float both) : values{both, both} {}
+  JF_INLINE float& operator[](int r) { return values[r]; }
+  JF_INLINE float operator[](int r) const { return values[r]; }
+};
 
 // A warp's 16 x kCols floats, as the tensor cores lay them out. A thread holds two rows, and each
 // row lives in four adjacent lanes. Elements 2n and 2n + 1 belong to the nth 8 x 8 matrix.
@@ -41,11 +51,16 @@ struct Fragment {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       settle(total[i], x[i]);
   }
-  JF_INLINE void scale_rows(const float (&factors)[2]) {
+  JF_INLINE void scale(PerRow factors) {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] *= factors[half(i)];
   }
-  JF_INLINE void scale(float factor) { scale_rows({factor, factor}); }
+  // Scales the columns from `first` on that `addend` has, and adds it to them.
+  template <int kWidth>
+  JF_INLINE void scale_and_add(PerRow factors, const Fragment<kWidth>& addend, int first) {
+    JF_UNROLL for (int i = 0; i < addend.kSize; ++i)
+      x[first / 2 + i] = fmaf(x[first / 2 + i], factors[half(i)], addend[i]);
+  }
 };
 
 // One bit for each element that a thread holds of a fragment of up to 128 columns. A row's even
@@ -86,15 +101,30 @@ struct PackedFragment {
   JF_INLINE void pack(const Fragment<kCols>& from) {
     JF_UNROLL for (int i = 0; i < kTermSize; ++i) {
       Pair rest = {from[2 * i], from[2 * i + 1]};
-      JF_UNROLL for (int at = i; at < kSize; at += kTermSize) {
-        x[at] = Element::pack(rest.low, rest.high);
-        rest = {rest.low - Element::unpack(x[at]).low, rest.high - Element::unpack(x[at]).high};
-      }
+      JF_UNROLL for (int at = i; at < kSize; at += kTermSize)
+        x[at] = take_term<Element>(rest);
     }
   }
   JF_INLINE float operator[](int i) const {
     static_assert(kTerms == 1);
     return i % 2 ? Element::unpack(x[i / 2]).high : Element::unpack(x[i / 2]).low;
+  }
+};
+
+// A register has four adjacent elements of the sum, but a thread holds pairs of columns. So each 16
+// columns count in the order 0 1 8 9 2 3 10 11 ..., and the right operand must follow.
+template <int kCols>
+struct PackedFragment<Float8, kCols> {
+  static constexpr int kSize = kCols / 8;
+  u32 x[kSize];
+
+  JF_INLINE const u32* term(int) const { return x; }
+
+  JF_INLINE void pack(const Fragment<kCols>& from) {
+    JF_UNROLL for (int n = 0; n < kSize; ++n) {
+      const int i = n / 2 * 8 + n % 2 * 2;
+      x[n] = Float8::pack({from[i], from[i + 1]}, {from[i + 4], from[i + 5]});
+    }
   }
 };
 
@@ -106,6 +136,12 @@ JF_INLINE float max_over_row(float x) {
 JF_INLINE float sum_over_row(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
   return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+JF_INLINE float max_over_warp(float x) {
+  JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, lanes));
+  return x;
 }
 
 JF_INLINE float sum_over_warp(float x) {
@@ -154,8 +190,8 @@ JF_INLINE uint4 gather_rows(u32 (&matrices)[4]) {
 
 // Writes the first `cols` columns, a multiple of 8, of a fragment whose rows are tokens. Going
 // straight from registers leaves shared memory free for the next tile's loads.
-template <class T, int kCols>
-JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T> to, int first_token,
+template <class T, int kHeads, int kCols>
+JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T, kHeads> to, int first_token,
                             int cols = kCols) {
   if constexpr (sizeof(T) == 4) {
     JF_UNROLL for (int i = 0; i < tile.kSize; i += 2) {

@@ -45,7 +45,7 @@ class Scratch:
             dq_sums=per_slot(config["kSumFloats"], plan.sums_dq),
             dq_turns=per_slot(1, plan.sums_dq),
             slope_sums=per_slot(config["kSlopeSums"], wanted.slopes),
-            work_counter=call.counter(),
+            work_counter=call.words(),
         )
         return cls(buffers, config, call.batch * call.heads(call.operands.query) * slots)
 
@@ -74,7 +74,7 @@ def add_launches(
     config = scratch.config | _dq_config(gradients.query, wanted)
     for tiling in plan.query_launches:
         own = config | dict(kFindsSlopes=wanted.slopes)
-        query_pass.launch(call, "query_gradient", tiling, own, params, d_out)
+        query_pass.launch(call, "query_gradient", tiling, own, params, d_out=d_out)
     if plan.sums_dq:
         config |= dict(kThreads=32 * ceil_div(sizes.head_dim, 16))
         kernel = Kernel("backward_finish.cuh", "backward_finish", "FinishParams", config)

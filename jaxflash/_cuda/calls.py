@@ -1,6 +1,7 @@
 """The GPU back end: pads what the kernels need padded, and makes the custom calls."""
 
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxflash._operands import Gradients, Operands, Outcome, Wanted
 from jaxflash._plan import hopper, portable
 from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
-from jaxflash._variant import FP8, Partition, Sizes, Variant
+from jaxflash._variant import Partition, Sizes, Variant, output_dtype
 
 _MAX_TILES = 2**31 - 1
 _LONGEST_TILE = 256
@@ -32,9 +33,9 @@ def _pad(x: jax.Array, multiple: int = 8, extra: int = 0) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count)]) if count else x
 
 
-def _pad_channels(x: jax.Array) -> jax.Array:
+def _channel_multiple(operands: Operands) -> int:
     """A product takes 16 channels at a time, and must not reach into a float32's next term."""
-    return _pad(x, 16 if x.dtype == jnp.float32 else 8)
+    return 8 if operands.query.dtype.itemsize == operands.key.dtype.itemsize == 2 else 16
 
 
 def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
@@ -47,19 +48,6 @@ def _padded_bias(bias: Any, kind: Bias, key_length: int) -> Any:
     return _pad(bias.reshape(*bias.shape[:-2], 1, -1).astype(jnp.float32), extra=_LONGEST_TILE)
 
 
-def _check_has_kernels(operands: Operands, variant: Variant) -> None:
-    remedy = 'Pass `implementation="xla"`, or run on a CPU.'
-    if variant.page_size:
-        raise NotImplementedError(
-            f"`key_pages` has pages of {variant.page_size} tokens, but the GPU kernels read no "
-            f"pages. {remedy}"
-        )
-    if operands.key.dtype == FP8:
-        raise NotImplementedError(
-            f"`key` has dtype {FP8}, but the GPU kernels read no FP8. {remedy}"
-        )
-
-
 def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
     query, key = operands.query, operands.key
     if str(query.dtype) not in source.DTYPES:
@@ -68,7 +56,7 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
             "float32. Cast `query`, `key` and `value`, for example with "
             '`query.astype(jnp.float32)`, or pass `implementation="xla"`.'
         )
-    longest = max(sizes.query_length, sizes.key_length)
+    longest = max(sizes.query_length, 0 if variant.page_size else sizes.key_length)
     tiles = sizes.batch * sizes.heads * (ceil_div(longest, 16) + variant.sequences - 1)
     if tiles > _MAX_TILES:
         raise ValueError(
@@ -77,30 +65,41 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
         )
 
 
+def _request(operands: Operands, variant: Variant, partition: Partition) -> Request:
+    sizes, multiple = Sizes.of(variant, *operands[:3]), _channel_multiple(operands)
+    sizes = sizes._replace(
+        head_dim=multiple * ceil_div(sizes.head_dim, multiple),
+        value_dim=multiple * ceil_div(sizes.value_dim, multiple),
+    )
+    if variant.page_size:
+        sizes = sizes._replace(key_length=operands.sides.page_table.shape[-1] * variant.page_size)
+    _check(operands, variant, sizes)
+    features = Features.of(variant, operands, terms.count(operands.query.dtype, variant))
+    return Request(sizes, variant, features, partition, device.card())
+
+
 def _begin(
-    operands: Operands, outcome: Outcome | None, variant: Variant, partition: Partition
+    operands: Operands, outcome: Outcome | None, request: Request
 ) -> tuple[Call, list[jax.Array]]:
     """Gives the custom call's arguments too. In a backward call, the last is d_out in terms."""
-    _check_has_kernels(operands, variant)
-    *arrays, sides = operands
-    arrays = [_pad_channels(x) for x in arrays]
-    count = terms.count(operands.query.dtype, variant)
-    sizes, features = Sizes.of(variant, *arrays), Features.of(variant, sides, count)
-    _check(operands, variant, sizes)
-    sides = sides._replace(bias=_padded_bias(sides.bias, features.bias, sizes.key_length))
-    given = Operands._make([*(terms.split(x, count) for x in arrays), sides])
+    variant, features, count = request.variant, request.features, request.features.terms
+    pad = partial(_pad, multiple=_channel_multiple(operands))
+    query, *cache = jax.tree.map(pad, operands[:3])
+    if not (variant.page_size or features.has_fp8_keys):  # a cache is read in place
+        cache = [terms.split(x, count) for x in cache]
+    bias = _padded_bias(operands.sides.bias, features.bias, request.sizes.key_length)
+    given = Operands._make([terms.split(query, count), *cache, operands.sides._replace(bias=bias)])
     if outcome:
-        outcome = outcome._replace(
-            out=_pad_channels(outcome.out), d_out=_pad_channels(outcome.d_out)
-        )
-    types: list[Any] = [*_custom_call.argument_types(given, outcome, variant, partition)]
+        outcome = outcome._replace(out=pad(outcome.out), d_out=pad(outcome.d_out))
+    types: list[Any] = [*_custom_call.argument_types(given, outcome, variant, request.partition)]
     arguments = jax.tree.leaves((given, outcome))
     if outcome:
         arguments.append(terms.split(outcome.d_out, count))
         types.append(replace(types[1].d_out, shape=arguments[-1].shape, dtype=arguments[-1].dtype))
     launches = LaunchList(types)
-    request = Request(sizes, variant, features, partition, device.card())
-    return Call(launches, launches.arguments[0], request, operands.query.dtype), arguments
+    buffers = launches.arguments[0]
+    buffers = buffers._replace(value=buffers.value or buffers.key)
+    return Call(launches, buffers, request, output_dtype(query.dtype)), arguments
 
 
 def _family(request: Request) -> ModuleType:
@@ -121,16 +120,20 @@ def _run(call: Call, arguments: list[jax.Array], buffers: Any) -> Any:
 def forward(
     operands: Operands, variant: Variant, partition: Partition
 ) -> tuple[jax.Array, jax.Array]:
-    call, arguments = _begin(operands, None, variant, partition)
-    plan = _family(call.request).forward(call.request)
+    request = _request(operands, variant, partition)
+    if request.features.has_fp8_query and not hopper.serves(request):  # bfloat16 holds it exactly
+        widened = operands._replace(query=operands.query.astype(jnp.bfloat16))
+        return forward(widened, variant, partition)
+    call, arguments = _begin(operands, None, request)
+    plan = _family(request).forward(request)
     out, stats = _run(call, arguments, query_pass.add_forward(call, plan))
-    return out[..., : operands.value.shape[-1]], stats
+    return out[..., : variant.value_dim or operands.value.shape[-1]], stats
 
 
 def backward(
     operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
 ) -> Gradients:
-    call, arguments = _begin(operands, outcome, variant, partition)
+    call, arguments = _begin(operands, outcome, _request(operands, variant, partition))
     family, bias = _family(call.request), operands.sides.bias
     _, outcome, d_out = call.launches.arguments
     plan = family.backward(call.request)

@@ -18,7 +18,7 @@ _CARDS = {
     103: (227, 160),
     120: (99, 188),
 }
-_OLDEST, _HOPPER = 80, 90
+_OLDEST, _ADA, _HOPPER = 80, 89, 90
 _UNLISTED = _CARDS[86]  # no card since the oldest has less shared memory
 
 
@@ -31,6 +31,7 @@ def card() -> Card:
         shared_limit=1024 * min(_CARDS.get(x, _UNLISTED)[0] for x in both),
         multiprocessors=_CARDS.get(capability, _UNLISTED)[1],
         adds_vectors=min(both) >= _HOPPER,
+        converts_fp8=min(both) >= _ADA,
         runs_hopper_kernels=capability == _HOPPER and not forced,
     )
 

@@ -2,6 +2,8 @@
 
 from dataclasses import asdict
 
+import numpy as np
+
 from jaxflash._cuda.params import Call
 from jaxflash._jit import source
 from jaxflash._plan.plans import Tiling
@@ -15,7 +17,7 @@ def of_family(call: Call, name: str, tiling: Tiling, config: Config) -> source.K
     return source.Kernel(
         header=f"{tiling.family}/{name}.cuh",
         function=f"{tiling.family}::{name}",
-        params_type=f"{tiling.family}::{_camel_case(name)}Params",
+        params_type=f"{tiling.family}::{_camel_case(name.removesuffix('_fp8'))}Params",
         config=elements(call) | _scoring(call) | tiles | config,
     )
 
@@ -27,9 +29,25 @@ def _camel_case(name: str) -> str:
 def elements(call: Call) -> Config:
     terms = call.features.terms
     return dict(
-        Element=f"Float32Terms<{terms}>" if terms > 1 else source.type_name(call.dtype),
+        Element=f"Float32Terms<{terms}>"
+        if terms > 1
+        else source.type_name(call.operands.query.dtype),
         kHeadDim=call.sizes.head_dim,
         kValueDim=call.sizes.value_dim,
+    )
+
+
+def cache(call: Call) -> Config:
+    """What query_work.cuh asks about keys and values. Only a cache is not in the query's terms."""
+    key, cached = call.operands.key, "Element"
+    if call.features.has_fp8_keys:
+        cached = "Float8" if call.request.card.converts_fp8 else "EmulatedFloat8"
+    elif key.dtype == np.float32:
+        cached = "float"
+    return dict(
+        Cached=cached,
+        kPageSize=call.variant.page_size,
+        kIsBatchInvariant=call.request.is_batch_invariant,
     )
 
 

@@ -28,15 +28,24 @@ from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
 from jaxflash._variant import Sizes, Variant
 
-UNSET_SIDE, _UNSET_TENSOR, _UNSET_MAP = Unset(32), Unset(32), Unset(128, 64)
+UNSET_SIDE, UNSET_TENSOR, _UNSET_MAP = Unset(32), Unset(32), Unset(128, 64)
 
 
-def _tile_map(
-    buffer: Buffer, extents: tuple[Any, ...], strides: tuple[Any, ...], rows: int
-) -> TensorMap:
-    """Of (batch, heads, rows, columns). Extents and strides are in 16-bit elements."""
-    byte_strides = [stride * 2 for stride in (*strides, 1)]
-    return TensorMap(buffer.address, extents, byte_strides, box=(1, 1, rows, 64))
+def _in_columns(buffer: Buffer, elements: Expression) -> Expression:
+    """The Hopper kernels and their tensor maps count in 16 bits, whatever the dtype."""
+    itemsize = buffer.dtype.itemsize
+    return elements if itemsize == 2 else elements * itemsize // 2
+
+
+def _tile_map(buffer: Buffer, *axes: tuple[Value, Expression, int]) -> TensorMap:
+    """`axes` are those before the channels: their extent, their stride in elements, and the box."""
+    extents, strides, box = zip(*axes, strict=True)
+    return TensorMap(
+        buffer.address,
+        extents=(*extents, _in_columns(buffer, buffer.size(-1))),
+        byte_strides=(*(stride * buffer.dtype.itemsize for stride in strides), 2),
+        box=(*box, 64),
+    )
 
 
 def grid(tiling: Tiling, items: Expression) -> Value:
@@ -86,14 +95,16 @@ class Call:
         leading = *self.sizes.batch_shape, self.sizes.heads
         return self.launches.result((*leading, *shape), np.float32, -1 - len(shape))
 
-    def counter(self) -> Buffer:
-        return self.launches.result((1,) * len(self.sizes.batch_shape), np.uint32, None)
+    def words(self, count: int = 1) -> Buffer:
+        """Scratch of which each device has all."""
+        shape = *[1] * len(self.sizes.batch_shape), count
+        return self.launches.result(shape, np.uint32, None)
 
     def zeroed_counter(self, tiling: Tiling, condition: Value = 1) -> Value:
         """The address from which persistent blocks claim work."""
         if not tiling.is_persistent:
             return 0
-        counter = self.counter()
+        counter = self.words()
         self.launches.zero(counter, condition)
         return counter.address
 
@@ -107,32 +118,38 @@ class Call:
         head, row = (outer, inner) if self.variant.heads_first else (inner, outer)
         return buffer.size(-3, -2, -1), head, row
 
-    def tensor(self, buffer: Buffer) -> Params:
-        batch, head, row = self.strides(buffer)
+    def tensor(self, buffer: Buffer, in_columns: bool = False) -> Params:
+        batch, head, row = (
+            _in_columns(buffer, x) if in_columns else x for x in self.strides(buffer)
+        )
         return dict(data=buffer.address, batch_stride=batch, head_stride=head, row_stride=row)
 
-    def _token_map(self, buffer: Buffer, tile_rows: int) -> TensorMap:
-        extents = self.entries(buffer), self.heads(buffer), self.rows(buffer), buffer.size(-1)
-        return _tile_map(buffer, extents, self.strides(buffer), tile_rows)
+    def _token_map(self, buffer: Buffer, rows: int, heads: int = 1) -> TensorMap:
+        """A box of several heads has them within each token."""
+        extents = self.entries(buffer), self.heads(buffer), self.rows(buffer)
+        batch, head, row = zip(extents, self.strides(buffer), (1, heads, rows), strict=True)
+        return _tile_map(buffer, batch, *((head, row) if heads == 1 else (row, head)))
 
     def inputs(self, tiling: Tiling, d_out: Buffer | None = None) -> Params:
         query, key, value, _ = self.operands
-        tile_q, tile_kv = tiling.tile_q, tiling.tile_kv
-        tiled = dict(q=(query, tile_q), k=(key, tile_kv), v=(value, tile_kv), d_out=(d_out, tile_q))
+        queries, keys = (tiling.tile_queries, tiling.packed_heads), (tiling.key_box_rows, 1)
+        tiled = dict(q=(query, queries), k=(key, keys), v=(value, keys), d_out=(d_out, queries))
         if tiling.family == "sm80":
             tensors = {name: self.tensor(x) for name, (x, _) in tiled.items() if x}
-            return {**tensors, "bias": _UNSET_TENSOR}
-        maps = {name: self._token_map(x, rows) for name, (x, rows) in tiled.items() if x}
-        return {**maps, "bias": self._bias_map(tile_q)}
+            return {**tensors, "bias": UNSET_TENSOR}
+        maps = {name: self._token_map(x, *box) for name, (x, box) in tiled.items() if x}
+        return {**maps, "bias": self._bias_map(tiling.tile_q)}
 
     def _bias_map(self, tile_q: int) -> TensorMap | Unset:
         if self.features.bias is not Bias.MATRIX:
             return _UNSET_MAP
         bias = self.operands.sides.bias
-        row = bias.size(-1) * (bias.dtype.itemsize // 2)
-        extents = self.entries(bias), bias.size(-3), bias.size(-2), row
-        strides = row * bias.size(-3, -2), row * bias.size(-2), row
-        return _tile_map(bias, extents, strides, tile_q)
+        return _tile_map(
+            bias,
+            (self.entries(bias), bias.size(-3, -2, -1), 1),
+            (bias.size(-3), bias.size(-2, -1), 1),
+            (bias.size(-2), bias.size(-1), tile_q),
+        )
 
     def _sharing(self, name: str, buffer: Buffer) -> Params:
         """See side.h. A side's sequences count as one more batch axis."""
@@ -163,7 +180,7 @@ class Call:
 
     def problem(self) -> Params:
         query, key, value, sides = self.operands
-        no_sinks: dict[str, Value | Unset] = dict(data=0, rest=Unset(24))
+        null: dict[str, Value | Unset] = dict(data=0, rest=Unset(24))
         return dict(
             batch=Int32(self.batch),
             heads=Int32(self.heads(query)),
@@ -181,7 +198,9 @@ class Call:
             sequences=self.side(sides.sequences),
             bias=self.side(sides.bias),
             slopes=self.side(sides.slopes),
-            sinks=no_sinks if sides.sinks is None else self.side(sides.sinks),
+            sinks=null if sides.sinks is None else self.side(sides.sinks),
             seeds=self.side(sides.seeds),
+            page_table=self.side(sides.page_table),
+            value_scale=null if sides.value_scale is None else self.side(sides.value_scale),
             **{f"patterns[{i}]": self.side(x) for i, x in enumerate(sides.patterns)},
         )

@@ -2,8 +2,9 @@
 
 from jaxflash._cuda import kernels, tile_table
 from jaxflash._cuda.kernels import Config
-from jaxflash._cuda.launch_list import Buffer, Int32, Op, Params, apply
-from jaxflash._cuda.params import Call, grid
+from jaxflash._cuda.launch_list import Buffer, Int32, Op, Params, Value, apply
+from jaxflash._cuda.params import UNSET_TENSOR, Call, grid
+from jaxflash._cuda.pieces import NO_SPLIT, Pieces
 from jaxflash._plan.plans import ForwardPlan, Tiling
 
 
@@ -13,28 +14,47 @@ def launch(
     tiling: Tiling,
     config: Config,
     own_params: Params,
+    *,
     d_out: Buffer | None = None,
     query_shift: int = 0,
+    pieces: Pieces | None = None,
 ) -> None:
-    slots = call.slots(call.sizes.query_length, tiling.tile_q)
-    items = call.batch * call.heads(call.operands.query) * slots
-    blocks = grid(tiling, items)
+    counter: Value
+    if pieces:
+        blocks, counter = grid(tiling, pieces.most_items), pieces.work_counter
+    else:
+        slots = call.slots(call.sizes.query_length, tiling.tile_queries)
+        items = call.batch * call.heads(call.operands.query) // tiling.packed_heads * slots
+        blocks = grid(tiling, items)
+        counter = call.zeroed_counter(tiling, condition=apply(Op.LESS, blocks, items))
     params: Params = dict(
         **call.inputs(tiling, d_out),
         **own_params,
-        work_counter=call.zeroed_counter(tiling, condition=apply(Op.LESS, blocks, items)),
+        work_counter=counter,
         by_queries=tile_table.classify(call, tiling),
         query_shift=Int32(query_shift),
         problem=call.problem(),
     )
+    config = config | kernels.cache(call) | dict(kSplitsKeys=pieces is not None)
     call.launches.launch(kernels.of_family(call, name, tiling, config), blocks, params)
 
 
 def add_forward(call: Call, plan: ForwardPlan) -> tuple[Buffer, Buffer]:
     """Gives out and stats."""
-    out = call.tokens_like(call.operands.query, call.sizes.value_dim)
-    stats = call.per_head(call.sizes.query_length, 2)
-    params: Params = dict(out=call.tensor(out), stats=stats.address)
+    query, key, value, _ = call.operands
+    out, stats = (
+        call.tokens_like(query, call.sizes.value_dim),
+        call.per_head(call.sizes.query_length, 2),
+    )
+    results: Params = dict(out=call.tensor(out), stats=stats.address)
+    pieces = Pieces.listed(call, plan.launches[0], plan.splits) if plan.splits else None
+    caches = {
+        name: call.tensor(x, in_columns=True) if call.variant.page_size else UNSET_TENSOR
+        for name, x in dict(key_cache=key, value_cache=value).items()
+    }
+    params: Params = dict(**caches, **results, split=pieces.params if pieces else NO_SPLIT)
     for tiling in plan.launches:
-        launch(call, "forward", tiling, {}, params, query_shift=plan.query_shift)
+        launch(call, plan.kernel, tiling, {}, params, query_shift=plan.query_shift, pieces=pieces)
+    if pieces:
+        pieces.merge(results)
     return out, stats

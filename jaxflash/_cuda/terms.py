@@ -1,4 +1,4 @@
-"""float32 operands as sums of bfloat16 terms; see Float32Terms in ptx.cuh."""
+"""float32 operands as sums of bfloat16 terms; see Float32Terms in elements.cuh."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ def classify(call: Call, tiling: Tiling, *, by_keys: bool = False) -> Params | U
     """Gives the table as a kernel's parameter."""
     if not call.features.has_pattern:
         return UNSET_SIDE
-    kind = tiling.tile_q, tiling.tile_kv, by_keys
+    kind = tiling.tile_queries, tiling.tile_kv, by_keys
     if kind not in call.tile_tables:
         call.tile_tables[kind] = _fill(call, *kind)
     return call.side(call.tile_tables[kind])
@@ -33,7 +33,9 @@ def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool) -> Buffer:
     heads = max(x.shape[-3] for x in sides.patterns)
     shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
     table = call.launches.result(shape, _TILE_BITS, -3)
-    config = dict(kThreads=2 * tile_q, kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys)
+    config = dict(
+        kThreads=32 * ceil_div(tile_q, 16), kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys
+    )
     kernel = Kernel("classify.cuh", "classify", "ClassifyParams", kernels.pattern(call) | config)
     words = table.size(*range(len(shape)))
     call.launches.launch(kernel, words, dict(table=call.side(table), problem=call.problem()))

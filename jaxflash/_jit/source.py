@@ -9,8 +9,8 @@ from typing import Any
 import jaxflash
 from jaxflash._jit import wgmma
 
-# Each dtype's name in ptx.cuh.
-_TYPE_NAMES = {"bfloat16": "Bfloat16", "float16": "Float16", "float32": "float"}
+# Each dtype's name in elements.cuh.
+_TYPE_NAMES = dict(bfloat16="Bfloat16", float16="Float16", float32="float", float8_e4m3fn="Float8")
 DTYPES = tuple(_TYPE_NAMES)
 
 
@@ -79,6 +79,6 @@ def headers(kernel: Kernel) -> dict[str, str]:
     folders = "", kernel.header.rpartition("/")[0]
     texts = {name: x for name, x in _files().items() if name.rpartition("/")[0] in folders}
     if "sm90" in folders:
-        element = "f16" if kernel.config["Element"] == "Float16" else "bf16"
+        element = dict(Float16="f16", Float8="e4m3").get(str(kernel.config["Element"]), "bf16")
         texts["sm90/wgmma_instructions.cuh"] = wgmma.instructions_header(element)
     return texts

@@ -5,7 +5,7 @@ import functools
 
 
 def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
-    count = width // 2
+    count, is_fp8 = width // 2, element == "e4m3"
     if left_in_registers:
         flags = ["kTransposeRight"]
         left_parameter, left_inputs = "const u32* left", [f'"r"(left[{i}])' for i in range(4)]
@@ -21,13 +21,13 @@ def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
         "{" + ",".join(left) + "}" if left_in_registers else left[0],
         right,
         "p, 1, 1",
-        *transposes,
+        *([] if is_fp8 else transposes),  # only 16-bit operands can be transposed
     ]
     outputs = ",".join(f'"+f"(to[{i}])' for i in range(count))
     return f"""  template <{", ".join(f"int {flag}" for flag in flags)}>
   static JF_INLINE void run(float (&to)[{count}], {left_parameter}, u64 right, bool add) {{
     asm volatile("{{.reg .pred p; setp.ne.b32 p, {add}, 0; "
-        "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} "
+        "wgmma.mma_async.sync.aligned.m64n{width}k{32 if is_fp8 else 16}.f32.{element}.{element} "
         "{", ".join(operands)};}}" : {outputs} : {", ".join(inputs)});
   }}
 """

@@ -1,8 +1,11 @@
 """Plans for the kernels in csrc/kernels/sm90."""
 
+import math
+import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from jaxflash._plan import splits
+from jaxflash._plan import decoding, splits
 from jaxflash._plan.plans import BackwardPlan, ForwardPlan, Tiling
 from jaxflash._plan.request import Bias, Request
 from jaxflash._values import ceil_div
@@ -16,11 +19,30 @@ class _HopperTiling(Tiling):
     is_persistent = True
 
 
+class _Stages(NamedTuple):
+    query: int
+    key: int
+    value: int  # 0 where values are read from the keys' stages
+    key_arrivals: int = 0  # of FP8 that must be converted; see query_storage.cuh
+    value_arrivals: int = 0
+
+
 @dataclass(frozen=True)
 class _QueryTiling(_HopperTiling):
     query_stages: int
     key_stages: int
     value_stages: int
+    key_arrivals: int
+    value_arrivals: int
+    channel_parts: int  # groups that divide the output of the same 64 rows
+    loader_registers: int
+    run_rows: int  # that the copy engine takes from one page; 0 leaves them to the lanes
+    run_channels: int  # of the output, that one FP8 product takes
+    turns: int = 1
+
+    @property
+    def key_box_rows(self) -> int:
+        return self.run_rows or self.tile_kv
 
 
 @dataclass(frozen=True)
@@ -36,22 +58,51 @@ class _BiasTiling(_HopperTiling):
 
 def serves(request: Request) -> bool:
     """Wider rows outgrow shared memory, and exact sums need an addition after every product."""
-    terms = request.features.terms
-    return request.card.runs_hopper_kernels and terms <= 2 and terms * request.widest <= 256
+    features, variant, sizes = request.features, request.variant, request.sizes
+    if not request.card.runs_hopper_kernels:
+        return False
+    if features.terms > 1:  # only the portable kernels split a cache into terms themselves
+        is_cache = variant.page_size > 0 or features.has_fp8_keys
+        return features.terms == 2 and request.widest <= 128 and not is_cache
+    can_divide = sizes.value_dim <= 256 or (sizes.value_dim <= 512 and sizes.value_dim % 128 == 0)
+    is_latent = variant.value_dim > 0 and can_divide and not features.has_fp8_query
+    return request.widest <= 256 or is_latent
+
+
+def _stage_bytes(request: Request, tile_q: int, tile_kv: int, is_backward: bool) -> _Stages:
+    head_dim, value_dim = request.sizes.head_dim, request.sizes.value_dim
+    narrow = [request.row_bytes(dim // 2) for dim in (head_dim, value_dim)]
+    key_row, value_row = request.row_bytes(head_dim), request.row_bytes(value_dim)
+    if request.features.has_fp8_query:
+        key_row, value_row = narrow[0], 32 * ceil_div(value_dim, 32)
+    rows = key_row, value_row, *narrow
+    return _Stages(tile_q * (key_row + is_backward * value_row), *(tile_kv * row for row in rows))
 
 
 def _query_tiling(
-    request: Request, tile_q: int, tile_kv: int, kept_bytes: int, stages: list[tuple[int, int, int]]
+    request: Request, tile_q: int, tile_kv: int, choices: list[_Stages], is_backward: bool = False
 ) -> _QueryTiling:
-    """With the first of `stages` that fits, and fewer keys if none does."""
-    key_row, value_row = map(request.row_bytes, (request.sizes.head_dim, request.sizes.value_dim))
-    bias_row = 128 * ceil_div(tile_kv * request.features.bias_bytes, 128)
-    for queries, keys, values in stages:
-        used = tile_q * (queries * kept_bytes + 2 * bias_row)
-        if used + tile_kv * (keys * key_row + values * value_row) <= _ROOM:
-            threads = 128 + 2 * tile_q
-            return _QueryTiling(tile_q, tile_kv, threads, _SHARED_BYTES, queries, keys, values)
-    return _query_tiling(request, tile_q, tile_kv // 2, kept_bytes, stages)
+    """With the first of `choices` that fits, and fewer keys if none does."""
+    features, page_size = request.features, request.variant.page_size
+    sizes = _stage_bytes(request, tile_q, tile_kv, is_backward)
+    room = _ROOM - 2 * tile_q * 128 * ceil_div(tile_kv * features.bias_bytes, 128)
+    stages = next((x for x in choices if sum(map(operator.mul, x, sizes)) <= room), None)
+    if stages is None:
+        fewer = 64 if 64 < tile_kv < 128 else tile_kv // 2
+        return _query_tiling(request, tile_q, fewer, choices, is_backward)
+    parts, run = ceil_div(request.sizes.value_dim, 256), math.gcd(page_size, tile_kv)
+    return _QueryTiling(
+        tile_q,
+        tile_kv,
+        128 * (1 + features.has_fp8_keys) + 2 * tile_q * parts,
+        _SHARED_BYTES,
+        *stages,
+        channel_parts=parts,
+        loader_registers=40 if features.has_pattern or run % 8 else 24,
+        run_rows=run if run % 8 == 0 else 0,
+        run_channels=max(n for n in range(8, 65, 8) if request.sizes.value_dim % n == 0),
+        packed_heads=1 if is_backward else decoding.packed_heads(request, tile_q),
+    )
 
 
 def _forward_tiles(request: Request) -> tuple[int, int]:
@@ -74,21 +125,52 @@ def _forward_tiles(request: Request) -> tuple[int, int]:
     return 128, 112 if widest <= 192 else 80
 
 
-def forward(request: Request) -> ForwardPlan:
+def _cache_tiles(request: Request) -> tuple[int, int]:
+    """Keys come in powers of two, which line up with pages."""
     sizes, features = request.sizes, request.features
-    query_row = request.row_bytes(sizes.head_dim)
-    tiling = _query_tiling(request, *_forward_tiles(request), query_row, [(2, 2, 2), (1, 2, 2)])
+    tile_q = 64 if request.widest > 256 or decoding.fits(request, 64) else 128
+    if features.has_fp8_query:
+        return tile_q, 128 if features.count <= (2 if sizes.value_dim <= 128 else 0) else 64
+    most_features = 1 if features.has_fp8_keys else 2
+    return tile_q, 128 if sizes.value_dim <= 128 and features.count <= most_features else 64
+
+
+def _forward_stages(request: Request, tile_q: int) -> list[_Stages]:
+    """From the most down. Few queries wait for memory rather than for the tensor cores."""
+    features = request.features
+    if features.has_fp8_query:
+        return [_Stages(*x) for x in ((2, 3, 3, 0, 3), (2, 2, 2, 0, 2), (1, 2, 2, 0, 2))]
+    arrivals = (4, 3, 2) if features.has_fp8_keys else (0,)
+    if request.variant.value_dim:  # a key tile stays for two steps
+        counts = (3,) if features.has_fp8_keys else (6, 5, 4)
+        return [_Stages(1, keys, 0, n) for keys in counts for n in arrivals]
+    counts = (4, 3, 2) if tile_q == 64 and not features.has_fp8_keys else (2,)
+    return [_Stages(q, keys, keys, n, n) for keys in counts for n in arrivals for q in (2, 1)]
+
+
+def forward(request: Request) -> ForwardPlan:
+    sizes, variant, features = request.sizes, request.variant, request.features
+    is_decoding = features.terms == 1 and decoding.fits(request, 64)
+    reads_cache = variant.page_size or features.has_fp8_keys or is_decoding
+    tile_q, tile_kv = _cache_tiles(request) if reads_cache else _forward_tiles(request)
+    tiling = _query_tiling(request, tile_q, tile_kv, _forward_stages(request, tile_q))
+    key_splits = decoding.key_splits(request, tiling)
     # Tiles that count from the end leave the partial one first: under a causal mask, the cheapest.
-    is_fixed = request.variant.is_ragged or features.has_pattern or features.bias is not Bias.NONE
-    return ForwardPlan((tiling,), 0 if is_fixed else -sizes.query_length % tiling.tile_q)
+    is_fixed = variant.is_ragged or features.has_pattern or features.bias is not Bias.NONE
+    is_fixed |= key_splits is not None or tiling.packed_heads > 1
+    return ForwardPlan(
+        launches=(tiling,),
+        query_shift=0 if is_fixed else -sizes.query_length % tile_q,
+        splits=key_splits,
+        kernel="forward_fp8" if features.has_fp8_query else "forward",
+    )
 
 
 def _query_gradient_tiling(request: Request) -> _QueryTiling:
     sizes, features = request.sizes, request.features
     is_light = features.terms * sizes.head_dim <= 128 and features.count <= features.has_pattern
-    stages = [(2, 3, 2), (1, 3, 2), (1, 2, 2), (1, 2, 1)]
-    kept_bytes = request.row_bytes(sizes.head_dim, sizes.value_dim)
-    return _query_tiling(request, 128, 128 if is_light else 64, kept_bytes, stages)
+    choices = [_Stages(*x) for x in ((2, 3, 2), (1, 3, 2), (1, 2, 2), (1, 2, 1))]
+    return _query_tiling(request, 128, 128 if is_light else 64, choices, is_backward=True)
 
 
 def _key_tiles(request: Request) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """What a plan holds, for either kernel family."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,33 @@ class Tiling:
     tile_kv: int
     threads: int
     shared_bytes: int
+    packed_heads: int = field(default=1, kw_only=True)  # see Packing in params.h
+
+    @property
+    def tile_queries(self) -> int:
+        return self.tile_q // self.packed_heads
+
+    @property
+    def key_box_rows(self) -> int:
+        """How many keys one copy takes, where a copy engine loads them."""
+        return self.tile_kv
+
+
+class KeySplits(NamedTuple):
+    """How split_keys.cuh divides a forward's keys. The fields are those of SplitKeysParams."""
+
+    wanted_items: int
+    least_tiles: int
+    most_parts: int
+    most_queries: int
 
 
 @dataclass(frozen=True)
 class ForwardPlan:
     launches: tuple[Tiling, ...]  # each writes some of the channels
     query_shift: int = 0  # how far before the first query the first tile starts
+    splits: KeySplits | None = None
+    kernel: str = "forward"
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ reads its operands from global memory, and always does.
 
 import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jaxflash._plan import splits
+from jaxflash._plan import decoding, splits
 from jaxflash._plan.plans import BackwardPlan, ForwardPlan, Tiling
 from jaxflash._plan.request import Request
 from jaxflash._values import ceil_div
@@ -88,7 +88,10 @@ def _score_registers(request: Request, scores: float, bands: int, tiles: int) ->
     )
 
 
-def _query_shapes(request: Request) -> Iterable[_Shape]:
+def _query_shapes(request: Request, is_backward: bool) -> Iterable[_Shape]:
+    if not is_backward and decoding.fits(request, 64):
+        yield from (_Shape(64, keys, 4, needs_company=True) for keys in (64, 32))
+        yield from (_Shape(64, keys, 4) for keys in (64, 32, 16))
     # Two bands of queries halve a warp's loads. Several terms make them rare anyway.
     for bands in (2, 1) if request.features.terms == 1 else (1,):
         for keys in 128, 112, 96, 80, 64, 48, 32:
@@ -109,6 +112,7 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
     launches = ceil_div(channels * copies, 256 if features.terms == 1 else 128)
     width = min(64 * ceil_div(channels, 64 * launches), channels)
     streamed_row = request.row_bytes(head_dim, value_dim if is_backward else width)
+    reads_cache = request.variant.page_size > 0 or features.has_fp8_keys
     kept_row = streamed_row if is_backward else request.row_bytes(head_dim)
 
     def shared_bytes(shape: _Shape) -> int:
@@ -117,10 +121,10 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
     def registers(shape: _Shape) -> float:
         bands = shape.kept // (16 * shape.warps)
         scores = _score_registers(request, bands * shape.streamed / 2, bands, 1 + is_backward)
-        rows = 4 + _extra_registers(request)
+        rows = 4 + _extra_registers(request) + 8 * reads_cache
         return bands * (copies * width / 2 + rows) + scores + 32 * features.is_exact
 
-    shape = _first_that_fits(request, _query_shapes(request), shared_bytes, registers)
+    shape = _first_that_fits(request, _query_shapes(request, is_backward), shared_bytes, registers)
     return tuple(
         shape.tiling(shared_bytes(shape), first, min(width, channels - first))
         for first in range(0, channels, width)
@@ -128,7 +132,10 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
 
 
 def forward(request: Request) -> ForwardPlan:
-    return ForwardPlan(_query_launches(request, is_backward=False))
+    launches = _query_launches(request, is_backward=False)
+    heads = decoding.packed_heads(request, launches[0].tile_q)
+    launches = tuple(replace(x, packed_heads=heads) for x in launches)
+    return ForwardPlan(launches, splits=decoding.key_splits(request, launches[0]))
 
 
 def _key_shapes() -> Iterable[_Shape]:

@@ -4,9 +4,9 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxflash._operands import Sides
+from jaxflash._operands import Operands
 from jaxflash._values import ceil_div
-from jaxflash._variant import Partition, Sizes, Variant
+from jaxflash._variant import FP8, Partition, Sizes, Variant
 
 
 class Card(NamedTuple):
@@ -14,6 +14,7 @@ class Card(NamedTuple):
     shared_limit: int  # bytes for one block
     multiprocessors: int  # of the largest such card; a hint only
     adds_vectors: bool  # four floats at once, atomically
+    converts_fp8: bool
     runs_hopper_kernels: bool
 
     @property
@@ -41,7 +42,7 @@ def _needs_exact_tanh(variant: Variant, terms: int) -> bool:
 class Features:
     """The options that are compiled into a kernel."""
 
-    terms: int = 1  # 16-bit numbers that stand for one element; see Float32Terms in ptx.cuh
+    terms: int = 1  # 16-bit numbers that stand for one element; see Float32Terms in elements.cuh
     bias: Bias = Bias.NONE
     bias_bytes: int = 0  # for each score, in shared memory
     has_pattern: bool = False
@@ -49,9 +50,13 @@ class Features:
     has_exact_cap: bool = False
     has_slopes: bool = False
     has_dropout: bool = False
+    has_head_patterns: bool = False
+    has_fp8_keys: bool = False  # and values
+    has_fp8_query: bool = False
 
     @classmethod
-    def of(cls, variant: Variant, sides: Sides, terms: int) -> "Features":
+    def of(cls, variant: Variant, operands: Operands, terms: int) -> "Features":
+        sides = operands.sides
         if sides.bias is None:
             bias = Bias.NONE
         else:
@@ -66,6 +71,9 @@ class Features:
             has_exact_cap=_needs_exact_tanh(variant, terms),
             has_slopes=sides.slopes is not None,
             has_dropout=sides.seeds is not None,
+            has_head_patterns=any(x.shape[-3] > 1 for x in sides.patterns),
+            has_fp8_keys=operands.key.dtype == FP8,
+            has_fp8_query=operands.query.dtype == FP8,
         )
 
     @property
@@ -86,7 +94,7 @@ class Features:
 
 @dataclass(frozen=True)
 class Request:
-    sizes: Sizes
+    sizes: Sizes  # with pages, the key length is what the table spans
     variant: Variant
     features: Features
     partition: Partition
@@ -95,6 +103,16 @@ class Request:
     @property
     def widest(self) -> int:
         return max(self.sizes.head_dim, self.sizes.value_dim)
+
+    @property
+    def group(self) -> int:
+        """Query heads that share keys on one device. Those of a single key head may be sharded."""
+        return self.sizes.heads // max([self.sizes.kv_heads, *self.partition.groups[-1:]])
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Then nothing that changes a result's bits may follow from the other sequences."""
+        return self.variant.reproducible and self.variant.page_size > 0
 
     def row_bytes(self, *channels: int) -> int:
         """Of these operands in shared memory, where each term is padded to panels of 64."""

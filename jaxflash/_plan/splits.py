@@ -27,9 +27,7 @@ def shared_query_bytes(request: Request, sums_dq: bool) -> int:
 
 def group_splits(request: Request, tiling: Tiling, head_bytes: int = 0) -> int:
     """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
-    sizes, partition = request.sizes, request.partition
-    # The heads of a single key head may themselves be sharded.
-    group = sizes.heads // max([sizes.kv_heads, *partition.groups[-1:]])
+    sizes, partition, group = request.sizes, request.partition, request.group
     key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
     items = ceil_div(sizes.batch * sizes.kv_heads * key_tiles, partition.devices)
     for splits in range(1, group):

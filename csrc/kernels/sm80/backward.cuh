@@ -149,7 +149,7 @@ struct KeyBlock {
       own.seen = work.query_tiles.tiles;  // each warp has its share of the later products
     }
     stream(
-        work.query_tiles, own, [&](TileVisit visit, u32 stage) { load(visit, stage); },
+        work.query_tiles, own, [&](TileVisit visit, u32 stage) { load(visit, stage); }, [](u32) {},
         [&](TileVisit visit, TileNote note, u32 stage) { add_queries(visit, note, stage); });
     write(dk, params.dk, work.example.scale);
     JF_UNROLL for (int band = 0; Element::kIsExact && band < dv.kBands; ++band)

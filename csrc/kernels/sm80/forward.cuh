@@ -10,11 +10,13 @@ namespace jaxflash::sm80 {
 template <class Config>
 JF_INLINE void forward(const ForwardParams& params) {
   using Element = typename Config::Element;
-  using Queries = GlobalOperand<Element, Config::kHeadDim>;
   constexpr int kTileKv = Config::kTileKv;
   constexpr int kFirst = Config::kFirstChannel, kChannels = Config::kChannels;
-  using Stream = QueryStream<Config, GlobalOperand<Element, Config::kValueDim, kFirst, kChannels>>;
+  using Stream = QueryStream<Config, kFirst, kChannels>;
+  using Queries = typename Stream::template Queries<Config::kHeadDim>;
   constexpr int kBands = Stream::kBands;
+  // Whether a maximum lags depends on the warp's other rows.
+  constexpr bool kMayLag = !Element::kIsExact && !Config::kIsBatchInvariant;
   struct Shared {
     Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
     Stream keys;
@@ -22,21 +24,22 @@ JF_INLINE void forward(const ForwardParams& params) {
   Shared& shared = shared_storage<Config, Shared>();
   if (!describe(shared.keys, params)) return;
   const QueryWork<Config>& work = shared.keys.work;
-  const auto q = keep(shared.q, shared.keys.template queries<Queries>(params.q));
+  const auto q = keep(shared.q, shared.keys.template queries<Config::kHeadDim>(params.q));
 
-  OnlineSoftmax softmax[kBands];
+  OnlineSoftmax<Element> softmax[kBands];
   Fragment<kChannels> out[kBands] = {}, settled[kBands] = {};  // the older part, if it is exact
   shared.keys.for_each([&](TileNote note, const auto& k, const auto& v) {
     Fragment<kTileKv> scores[kBands];
     Weights<Element, kTileKv, kBands> probs;
     multiply<Element, Config::kHeadDim>(scores, q, k);
     JF_UNROLL for (int band = 0; band < kBands; ++band) {
+      const int first_row = shared.keys.first_row(band);
       const BandScorer<Config, false, kTileKv> scorer(
-          params.problem, work.example, work.head, note,
-          {shared.keys.first_query(band), note.tile() * kTileKv}, scores[band]);
-      softmax[band].template update_lazily<Element>(scores[band], scorer.factor(), [&] {
-        out[band].scale_rows(softmax[band].shrink);
-        if (Element::kIsExact) settled[band].scale_rows(softmax[band].shrink);
+          params.problem, work.example, work.head, work.scales(params.problem, first_row), note,
+          {first_row, note.tile() * kTileKv}, scores[band]);
+      softmax[band].template update_lazily<kMayLag>(scores[band], scorer.factor(), [&] {
+        out[band].scale(softmax[band].shrink);
+        if (Element::kIsExact) settled[band].scale(softmax[band].shrink);
       });
       scorer.drop(scores[band]);
       probs.pack(band, scores[band]);
@@ -45,14 +48,11 @@ JF_INLINE void forward(const ForwardParams& params) {
     probs.template add_to<0>(out, v);
   });
 
-  const auto rows = work.template rows<typename Element::Stored>(params.out).from_channel(kFirst);
   JF_UNROLL for (int band = 0; band < kBands; ++band) {
-    float normalisers[2];
-    work.finish(params.problem, softmax[band], params.stats, shared.keys.first_query(band),
-                normalisers);
+    const PerRow normalisers = work.finish(params, softmax[band], shared.keys.first_row(band));
     if (Element::kIsExact) out[band] += settled[band];
-    out[band].scale_rows(normalisers);
-    store_tokens(out[band], rows, shared.keys.first_query(band));
+    out[band].scale(normalisers);
+    work.write(params, out[band], shared.keys.first_row(band), kFirst);
   }
 }
 

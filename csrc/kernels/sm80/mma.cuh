@@ -2,7 +2,7 @@
 // block of the right operand that it loads.
 #pragma once
 
-#include "sm80/operand.cuh"
+#include "sm80/stages.cuh"
 #include "tile.cuh"
 
 namespace jaxflash::sm80 {

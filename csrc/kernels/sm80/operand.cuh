@@ -4,6 +4,7 @@
 // sequence's length read as zeros, since they may hold anything and 0 * NaN would reach a sum.
 #pragma once
 
+#include "elements.cuh"
 #include "panels.cuh"
 
 namespace jaxflash::sm80 {
@@ -28,39 +29,89 @@ JF_INLINE constexpr int cols_across(int m) {
   return 8 * (kUse == kLeftAlongRows || kUse == kRightAlongColumns ? m % 2 : m / 2);
 }
 
-// Channels [kFirst, kFirst + kCols) of tokens that have kChannels in each term.
-template <class Element, int kChannels, int kFirst = 0, int kCols = kChannels>
+// A sequence's rows from `first` on, where they lie no fixed stride apart.
+template <class Scattered>
+struct RowsFrom {
+  using Value = typename Scattered::Value;
+  Scattered all;
+  int first;
+
+  JF_INLINE bool has(int row) const { return all.has(first + row); }
+  JF_INLINE Value* at(int row, int channel) const { return all.at(first + row, channel); }
+};
+
+template <class T>
+JF_INLINE Rows<T> rows_from(Rows<T> rows, int row) {
+  return {rows.at(row, 0), rows.stride, greater(rows.length - row, 0)};
+}
+template <class Scattered>
+JF_INLINE RowsFrom<Scattered> rows_from(Scattered rows, int row) {
+  return {rows, row};
+}
+template <class Scattered>
+JF_INLINE RowsFrom<Scattered> rows_from(RowsFrom<Scattered> rows, int row) {
+  return {rows.all, rows.first + row};
+}
+
+// A float32's terms, as _cuda/terms.py makes them. The first must not round to infinity.
+template <class Element>
+JF_INLINE void split_pair(Pair pair, u32 (&terms)[Element::kTerms]) {
+  constexpr float kLargest = 3.3895313892515355e38f;
+  const auto clip = [](float x) { return fminf(fmaxf(x, -kLargest), kLargest); };
+  terms[0] = Element::pack(clip(pair.low), clip(pair.high));
+  Pair rest = {pair.low - Element::unpack(terms[0]).low,
+               pair.high - Element::unpack(terms[0]).high};
+  JF_UNROLL for (int term = 1; term < Element::kTerms; ++term)
+    terms[term] = take_term<Element>(rest);
+}
+
+// Channels [kFirst, kFirst + kCols) of tokens that have kChannels in each term. A cache may hold
+// FP8 or whole float32 numbers instead, which become terms on their way.
+template <class ElementType, int kChannels, int kFirst = 0, int kCols = kChannels,
+          class TokenRows = Rows<const ElementType>>
 struct GlobalOperand {
+  using Element = ElementType;
+  using Value = typename TokenRows::Value;
   static constexpr int kTerms = Element::kTerms, kWidth = kCols, kTermStride = kChannels;
-  Rows<const Element> rows;
+  static constexpr bool kIsStrided = requires(TokenRows rows) { rows.stride; };
+  TokenRows rows;
 
   static JF_INLINE GlobalOperand of_queries(const Tensor& tensor, int batch, int head,
                                             const Sequence& sequence, int first) {
-    return {tensor.rows<const Element>(batch, head, sequence.query_start + first,
-                                       greater(sequence.band.query_length - first, 0))};
+    return {tensor.rows<Value>(batch, head, sequence.query_start + first,
+                               greater(sequence.band.query_length - first, 0))};
   }
   static JF_INLINE GlobalOperand of_keys(const Tensor& tensor, int entry, int head,
                                          const Sequence& sequence, int first) {
-    return {tensor.rows<const Element>(entry, head, sequence.key_start + first,
-                                       greater(sequence.band.key_length - first, 0))};
+    return {tensor.rows<Value>(entry, head, sequence.key_start + first,
+                               greater(sequence.band.key_length - first, 0))};
   }
 
-  JF_INLINE GlobalOperand from_row(int row) const {
-    return {{rows.at(row, 0), rows.stride, greater(rows.length - row, 0)}};
-  }
-  JF_INLINE const Element* at(int term, int row, int col) const {
-    return rows.at(row, kFirst + term * kChannels + col);
-  }
+  JF_INLINE GlobalOperand from_row(int row) const { return {rows_from(rows, row)}; }
+  JF_INLINE Value* at(int row, int col) const { return rows.at(row, kFirst + col); }
 
   template <Use kUse>
   JF_INLINE void load(u32* to, int term, int row, int col) const {
     JF_UNROLL for (int m = 0; m < 4; ++m) {
       const int own_row = row + rows_down<kUse>(m) + lane_index() / 4;
       const int first_col = col + cols_across<kUse>(m);
-      const auto* pair = at(term, own_row, first_col + lane_index() % 4 * 2);
+      const auto* pair = at(own_row, first_col + lane_index() % 4 * 2);
       const bool exists = rows.has(own_row) && (kCols % 16 == 0 || first_col < kCols);
-      to[m] = exists ? __ldg(reinterpret_cast<const u32*>(pair)) : 0;
+      to[m] = exists ? term_of(pair, term) : 0;
       if (is_along_rows(kUse)) to[m] = transpose_matrix(to[m]);
+    }
+  }
+
+ private:
+  static JF_INLINE u32 term_of(Value* pair, int term) {
+    if constexpr (sizeof(Value) == 1) {
+      return term ? 0 : widen<Element, Value>(__ldg(reinterpret_cast<const unsigned short*>(pair)));
+    } else if constexpr (sizeof(Value) == 4) {
+      u32 terms[kTerms];
+      split_pair<Element>({__ldg(pair), __ldg(pair + 1)}, terms);
+      return terms[term];
+    } else {
+      return __ldg(reinterpret_cast<const u32*>(pair + term * kChannels));
     }
   }
 };
@@ -81,65 +132,5 @@ struct SharedOperand {
         to, (own ^ col % kPanelCols * 2) + panel * Tile::kPanelBytes + row * kPanelRowBytes);
   }
 };
-
-// Copies 16 bytes in the background, or writes zeros.
-JF_INLINE void start_copy(u32 to, const void* from, bool exists = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(exists ? 16 : 0)
-               : "memory");
-}
-
-// Also waits until every warp has finished with what it read before.
-JF_INLINE void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
-}
-
-// Room in shared memory for kStages tiles of a GlobalOperand, if that is their home.
-template <class Config, class Source, int kRows, int kStages, int kHome>
-struct Stages {
-  JF_INLINE void start_load(u32, Source) {}
-  JF_INLINE Source operand(u32, Source from) const { return from; }
-};
-
-template <class Config, class Source, int kRows, int kStages>
-struct alignas(kPanelRowBytes) Stages<Config, Source, kRows, kStages, kInShared> {
-  using Tile = Panels<kRows, Source::kWidth, Source::kTerms>;
-  Tile tiles[kStages];
-
-  // Eight threads copy each row of a panel. Columns up to the next multiple of 16 become zeros.
-  JF_INLINE void start_load(u32 stage, Source from) {
-    constexpr int kRowsAtOnce = Config::kThreads / 8, kWidth = Source::kWidth;
-    const int own_row = threadIdx.x / 8, own_col = threadIdx.x % 8 * 8;
-    const u32 own = shared_address(tiles + stage) + own_row / 8 * 8 * kPanelRowBytes +
-                    Tile::swizzled(own_row % 8, 2 * own_col);
-    const auto* start = from.at(0, own_row, own_col);
-    JF_UNROLL for (int row = 0; row < kRows; row += kRowsAtOnce) {
-      if (kRows % kRowsAtOnce != 0 && own_row + row >= kRows) break;
-      JF_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        const int term = panel / Tile::kTermPanels, col = panel % Tile::kTermPanels * kPanelCols;
-        const bool is_whole = col + kPanelCols <= kWidth;
-        if (!is_whole && col + own_col >= 16 * ceil_div(kWidth, 16)) continue;
-        start_copy(own + panel * Tile::kPanelBytes + row * kPanelRowBytes,
-                   start + term * Source::kTermStride + col,
-                   own_row < from.rows.length - row && (is_whole || col + own_col < kWidth));
-      }
-      start += kRowsAtOnce * from.rows.stride;
-      asm("" : "+l"(start));  // or each panel would get an address of its own
-    }
-  }
-
-  JF_INLINE SharedOperand<Tile> operand(u32 stage, Source) const {
-    return {shared_address(tiles + stage)};
-  }
-};
-
-// Starts loading the tile that a block keeps, and gives this warp's rows of it.
-template <class Config, class Source, int kRows, int kHome>
-JF_INLINE auto keep(Stages<Config, Source, kRows, 1, kHome>& room, Source from) {
-  constexpr int kWarpRows = kRows * 32 / Config::kThreads;
-  room.start_load(0, from);
-  return room.operand(0, from).from_row(warp_index() * kWarpRows);
-}
 
 }  // namespace jaxflash::sm80

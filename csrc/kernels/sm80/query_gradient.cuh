@@ -15,7 +15,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   using Element = typename Config::Element;
   using Queries = GlobalOperand<Element, Config::kHeadDim>;
   using Values = GlobalOperand<Element, Config::kValueDim>;
-  using Stream = QueryStream<Config, Values>;
+  using Stream = QueryStream<Config>;
   constexpr int kTileKv = Config::kTileKv, kBands = Stream::kBands;
   constexpr int kFirst = Config::kFirstChannel;
   struct Shared {
@@ -26,11 +26,12 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   Shared& shared = shared_storage<Config, Shared>();
   if (!describe(shared.keys, params)) return;
   const QueryWork<Config>& work = shared.keys.work;
-  const auto q = keep(shared.q, shared.keys.template queries<Queries>(params.q));
-  const auto d_out = keep(shared.d_out, shared.keys.template queries<Values>(params.d_out));
+  const auto q = keep(shared.q, shared.keys.template queries<Config::kHeadDim>(params.q));
+  const auto d_out =
+      keep(shared.d_out, shared.keys.template queries<Config::kValueDim>(params.d_out));
   const auto scratch = [&](int band) {
     return WarpScratch<Config>(params.scratch, params.problem, work.batch, work.example,
-                               work.head.head, shared.keys.first_query(band));
+                               work.head.head, shared.keys.first_row(band));
   };
 
   TermsOfRows terms[kBands];
@@ -46,7 +47,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
     JF_UNROLL for (int band = 0; band < kBands; ++band) {
       const BandScorer<Config, false, kTileKv> scorer(
           params.problem, work.example, work.head, note,
-          {shared.keys.first_query(band), note.tile() * kTileKv}, scores[band]);
+          {shared.keys.first_row(band), note.tile() * kTileKv}, scores[band]);
       to_probabilities(scores[band], scorer.factor(), terms[band]);
       scorer.to_score_gradients(d_scores[band], scores[band], terms[band]);
       if constexpr (Config::kFindsSlopes) d_slope[band] += scorer.slope_gradient(d_scores[band]);
@@ -60,7 +61,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   JF_UNROLL for (int band = 0; band < kBands; ++band) {
     if (Config::kFindsSlopes) scratch(band).write_slope_sum(d_slope[band]);
     if (Config::kAppliesScale) dq[band].scale(work.example.scale);
-    store_tokens(dq[band], rows.from_channel(kFirst), shared.keys.first_query(band));
+    store_tokens(dq[band], rows.from_channel(kFirst), shared.keys.first_row(band));
   }
 }
 

@@ -6,11 +6,21 @@
 
 namespace jaxflash::sm80 {
 
-template <class Config, class Values>
+// Values are channels [kFirst, kFirst + kChannels).
+template <class Config, int kFirst = 0, int kChannels = Config::kValueDim>
 struct QueryStream {
-  using Keys = GlobalOperand<typename Config::Element, Config::kHeadDim>;
-  static constexpr int kTileKv = Config::kTileKv;
+  using Element = typename Config::Element;
+  using Cached = const typename Config::Cached;
+  static constexpr int kTileKv = Config::kTileKv, kHeads = Config::kPackedHeads;
   static constexpr int kBands = 2 * Config::kTileQ / Config::kThreads;
+
+  using KeyRows =
+      Choose<Config::kPageSize == 0, Rows<Cached>, RowsFrom<PagedRows<Cached, Config::kPageSize>>>;
+  using Keys = GlobalOperand<Element, Config::kHeadDim, 0, Config::kHeadDim, KeyRows>;
+  using Values = GlobalOperand<Element, Config::kValueDim, kFirst, kChannels, KeyRows>;
+  template <int kDim>
+  using Queries =
+      GlobalOperand<Element, kDim, 0, kDim, decltype(rows_from(Rows<const Element, kHeads>(), 0))>;
 
   Stages<Config, Keys, kTileKv, kStages, Config::kStreamedHome> k;
   Stages<Config, Values, kTileKv, kStages, Config::kStreamedHome> v;
@@ -22,21 +32,30 @@ struct QueryStream {
   // Returns false for an unused slot.
   template <class Params>
   JF_INLINE bool describe(const Params& params) {
-    if (!work.describe(params, work.order(params.problem, resident_blocks())[blockIdx.x]))
-      return false;
-    keys = Keys::of_keys(params.k, work.key_entry, work.kv_head, work.example.sequence, 0);
-    values = Values::of_keys(params.v, work.value_entry, work.kv_head, work.example.sequence, 0);
+    const WorkOrder order = work.order(params, resident_blocks());
+    if (Config::kSplitsKeys && blockIdx.x >= order.size()) return false;
+    if (!work.describe(params, order[blockIdx.x])) return false;
+    if constexpr (Config::kPageSize > 0) {
+      keys = {work.template pages<Cached>(params.problem, params.k, work.key_entry)};
+      values = {work.template pages<Cached>(params.problem, params.v, work.value_entry)};
+    } else {
+      keys = Keys::of_keys(params.k, work.key_entry, work.kv_head, work.example.sequence, 0);
+      values = Values::of_keys(params.v, work.value_entry, work.kv_head, work.example.sequence, 0);
+    }
     return true;
   }
 
-  JF_INLINE int first_query(int band) const {
-    return work.first_query + 16 * (warp_index() * kBands + band);
+  JF_INLINE int first_row(int band) const {
+    return work.first_row() + 16 * (warp_index() * kBands + band);
   }
 
-  template <class Source>
-  JF_INLINE Source queries(const Tensor& tensor) const {
-    return Source::of_queries(tensor, work.batch, work.head.head, work.example.sequence,
-                              work.first_query);
+  template <int kDim>
+  JF_INLINE Queries<kDim> queries(const Tensor& tensor) const {
+    const Sequence& sequence = work.example.sequence;
+    return {
+        rows_from(tensor.rows<const Element, kHeads>(
+                      work.batch, work.head.head, sequence.query_start, sequence.band.query_length),
+                  work.first_row())};
   }
 
   // Calls body(note, keys, values) for each tile in which this warp's queries may see a key.
@@ -44,7 +63,7 @@ struct QueryStream {
   JF_INLINE void for_each(Body body) {
     WarpTiles& own = tiles[warp_index()];
     if (lane_index() == 0) {
-      own = WarpTiles::of(work.example.sequence.band, work.queries(first_query(0), 16 * kBands),
+      own = WarpTiles::of(work.example.sequence.band, work.queries(first_row(0), 16 * kBands),
                           kTileKv);
     }
     stream(
@@ -53,6 +72,7 @@ struct QueryStream {
           k.start_load(stage, keys.from_row(visit.tile * kTileKv));
           v.start_load(stage, values.from_row(visit.tile * kTileKv));
         },
+        [&](u32 stage) { k.convert(stage), v.convert(stage); },
         [&](TileVisit visit, TileNote note, u32 stage) {
           body(note, k.operand(stage, keys.from_row(visit.tile * kTileKv)),
                v.operand(stage, values.from_row(visit.tile * kTileKv)));

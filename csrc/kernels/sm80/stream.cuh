@@ -38,11 +38,13 @@ struct alignas(16) WarpTiles {
 };
 
 // Calls load(visit, stage) for each tile of the walk, and a step later compute(visit, note, stage)
-// if this warp sees any of it. `own` lies in shared memory, like all that every step looks up.
-template <class Walk, class Load, class Compute>
-JF_INLINE void stream(const Walk& walk, const WarpTiles& own, Load load, Compute compute) {
+// if this warp sees any of it. convert(stage) comes between the two. `own` lies in shared memory,
+// like all that every step looks up.
+template <class Walk, class Load, class Convert, class Compute>
+JF_INLINE void stream(const Walk& walk, const WarpTiles& own, Load load, Convert convert,
+                      Compute compute) {
   TileVisit next = walk.first();
-  if (walk.has(next)) load(next, 0);
+  if (walk.has(next)) load(next, 0), convert(0);
   await_copies();
 #pragma unroll 1
   for (u32 stage = 0; walk.has(next); stage ^= 1) {
@@ -53,6 +55,7 @@ JF_INLINE void stream(const Walk& walk, const WarpTiles& own, Load load, Compute
     const bool band_is_full = tiles.whole.has(visit.tile);
     if (tiles.seen.has(visit.tile))
       compute(visit, TileNote::of(visit.tile, false, band_is_full, visit.pattern_is_full), stage);
+    if (walk.has(next)) convert(stage ^ 1);
     await_copies();
   }
 }
@@ -62,7 +65,11 @@ template <class Config, bool kTransposed, int kCols>
 struct BandScorer : Scorer<Config, kTransposed, kCols> {
   JF_INLINE BandScorer(const Problem& problem, const ExampleValues& example, const HeadValues& head,
                        TileNote note, TilePlace first, Fragment<kCols>& products)
-      : Scorer<Config, kTransposed, kCols>(problem, example.scale, note) {
+      : BandScorer(problem, example, head, example.scale, note, first, products) {}
+
+  JF_INLINE BandScorer(const Problem& problem, const ExampleValues& example, const HeadValues& head,
+                       PerRow scale, TileNote note, TilePlace first, Fragment<kCols>& products)
+      : Scorer<Config, kTransposed, kCols>(problem, scale, note) {
     this->prepare(example, head, first);
     this->to_scores(products, WarpBias<typename Config::Bias, kTransposed>(
                                   problem.bias, example.example, head.head, first));

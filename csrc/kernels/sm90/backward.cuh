@@ -49,6 +49,7 @@ JF_INLINE void backward_over(const BackwardParams& params) {
   static_assert(Config::kThreads == kGroupThreads * (kBackwardGroups + 1));
   divide_roles<Config, Shared, 24>(
       [&](Shared& shared, int warp) {
+        if (!elect_one()) return;
         const BackwardProducer<Config, Shared> producer = {params, shared};
         if (warp == 3) producer.load_queries();
         if (warp == 2) producer.claim_and_load_keys();

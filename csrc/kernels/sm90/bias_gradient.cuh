@@ -185,7 +185,7 @@ JF_INLINE void bias_gradient(const BiasGradientParams& params) {
   static_assert(Config::kThreads == kGroupThreads * (kBiasGroups + 1));
   divide_roles<Config, Shared, 40>(
       [&](Shared& shared, int warp) {
-        if (warp == 0) BiasGradientProducer<Config>{params, shared}.run();
+        if (warp == 0 && elect_one()) BiasGradientProducer<Config>{params, shared}.run();
       },
       [&](Shared& shared, int warp) { BiasGradientConsumer<Config>{params, shared, warp}.run(); });
 }

@@ -11,14 +11,15 @@ struct Corner {
   int batch, head, row;
 };
 
-// The caller tells `full` to expect sizeof(to) bytes.
+// Fills the map's box of rows in each panel. The caller tells `full` to expect those bytes.
 template <class Tile>
 JF_INLINE void start_load(Tile& to, const TensorMap& map, Corner from, Barrier& full,
-                          int first_col = 0) {
+                          int first_col = 0, int to_row = 0) {
   JF_UNROLL for (int panel = 0; panel < to.kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to.panels[panel])),
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to.panels[panel]) +
+                                                     to_row * kPanelRowBytes),
         "l"(&map), "r"(shared_address(&full)), "r"(first_col + Tile::first_col(panel)),
         "r"(from.row), "r"(from.head), "r"(from.batch)
         : "memory");

@@ -7,20 +7,26 @@ namespace jaxflash::sm90 {
 
 constexpr int kGroupThreads = 128, kGroupWarps = 4;
 
-// Warpgroup 0 only loads, and gives its registers to the others. The totals must fit what the
-// launch allocated, or the consumers wait for ever.
-template <int kConsumerGroups, int kLeastForProducer>
+// Warpgroup 0 only loads, and group 1 may only convert what it loads. They give their registers to
+// the others. The totals must fit what the launch allocated, or the consumers wait for ever.
+template <int kGroups, int kLeastForProducer, bool kConverts>
 struct Registers {
-  static constexpr int kAtLaunch = 512 / (kConsumerGroups + 1) / 8 * 8;
+  static constexpr int kLeast = 24, kMost = 240, kConsumers = kGroups - 1 - kConverts;
+  static constexpr int kAtLaunch = 512 / kGroups / 8 * 8, kAll = kAtLaunch * kGroups;
   static constexpr int kConsumer =
-      (kAtLaunch * (kConsumerGroups + 1) - kLeastForProducer) / kConsumerGroups / 8 * 8;
-  static constexpr int kProducer = kAtLaunch * (kConsumerGroups + 1) - kConsumer * kConsumerGroups;
+      lesser((kAll - kLeastForProducer - kConverts * kLeast) / kConsumers / 8 * 8, kMost);
+  static constexpr int kSpare = kAll - kConsumer * kConsumers;
+  static constexpr int kProducer = kConverts ? greater(kSpare / 16 * 8, kLeastForProducer) : kSpare;
+  static constexpr int kConverter = kSpare - kProducer;
 
-  static JF_INLINE void become_producer() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducer));
-  }
-  static JF_INLINE void become_consumer() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumer));
+  // Two groups have all that a thread can use from the start.
+  template <int kCount>
+  static JF_INLINE void take() {
+    if constexpr (kGroups > 2 && kCount > kAtLaunch) {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+    } else if constexpr (kGroups > 2) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+    }
   }
 };
 
@@ -77,11 +83,16 @@ struct Barrier {
   }
 };
 
-// Runs a block: produce(shared, warp) in one lane of each warp of warpgroup 0, and
-// consume(shared, warp) in the other groups, whose warps count from 0 again.
-template <class Config, class Shared, int kLeastForProducer, class Produce, class Consume>
-JF_INLINE void divide_roles(Produce produce, Consume consume) {
-  using Budget = Registers<Config::kThreads / kGroupThreads - 1, kLeastForProducer>;
+struct NoConverter {};
+
+// Runs a block: produce(shared, warp) in warpgroup 0, convert(shared, warp) in the next if it is
+// given, and consume(shared, warp) in the others. Each role's warps count from 0.
+template <class Config, class Shared, int kLeastForProducer, class Produce, class Consume,
+          class Convert = NoConverter>
+JF_INLINE void divide_roles(Produce produce, Consume consume, Convert convert = {}) {
+  constexpr bool kConverts = requires(Shared& shared) { convert(shared, 0); };
+  constexpr int kFirstConsumer = (1 + kConverts) * kGroupWarps;
+  using Budget = Registers<Config::kThreads / kGroupThreads, kLeastForProducer, kConverts>;
   Shared& shared = shared_storage<Config, Shared>();
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init();
@@ -89,11 +100,14 @@ JF_INLINE void divide_roles(Produce produce, Consume consume) {
   __syncthreads();
 
   if (warp < kGroupWarps) {
-    Budget::become_producer();
-    if (elect_one()) produce(shared, warp);
-  } else {
-    Budget::become_consumer();
-    consume(shared, warp - kGroupWarps);
+    Budget::template take<Budget::kProducer>();
+    produce(shared, warp);
+  } else if (!kConverts || warp >= kFirstConsumer) {
+    Budget::template take<Budget::kConsumer>();
+    consume(shared, warp - kFirstConsumer);
+  } else if constexpr (kConverts) {
+    Budget::template take<Budget::kConverter>();
+    convert(shared, warp - kGroupWarps);
   }
 }
 
@@ -104,9 +118,9 @@ struct Ring {
 
   static JF_INLINE u32 stage(u32 use) { return use % kStages; }
 
-  JF_INLINE void init(int readers) {
+  JF_INLINE void init(int readers, int writers = 1) {
     JF_UNROLL for (int i = 0; i < kStages; ++i)
-      full[i].init(1), empty[i].init(readers);
+      full[i].init(writers), empty[i].init(readers);
   }
   // Waits until the stage is free, and returns the barrier on which to announce its contents.
   JF_INLINE Barrier& acquire(u32 use) {
@@ -145,8 +159,8 @@ struct WorkQueue {
   JF_INLINE void close(u32 round) { reserve(round), publish(round, true); }
 
   // One loading warp calls this before each step, or once for an item that has none.
-  JF_INLINE void request_in_time(int steps_left, int steps) {
-    requested.arrive(steps_left == lesser(steps, kLeadSteps));
+  JF_INLINE void request_in_time(int steps_left, int steps, bool is_leader = true) {
+    requested.arrive(is_leader && steps_left == lesser(steps, kLeadSteps));
   }
   JF_INLINE void await_request(u32 round) { requested.wait(round % 2); }
 
@@ -158,12 +172,12 @@ struct WorkQueue {
   }
   JF_INLINE Barrier& done(u32 round) { return ring.empty[ring.stage(round)]; }
 
-  // For a reader that is one thread.
-  template <class Body>
+  // For a reader that is one thread, or else a whole warp.
+  template <bool kIsWarp = false, class Body>
   JF_INLINE void for_each(Body body) {
     for (u32 round = 0; !wait(round).is_end; ++round) {
       body((*this)[round]);
-      done(round).arrive();
+      kIsWarp ? done(round).arrive_as_warp() : done(round).arrive();
     }
   }
 };
@@ -177,8 +191,11 @@ struct Turns {
   JF_INLINE void start() const {
     if (group == kGroups - 1) pass();
   }
-  JF_INLINE void wait() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+  JF_INLINE void wait() const {
+    if (kGroups > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+  }
   JF_INLINE void pass() const {
+    if (kGroups == 1) return;
     asm volatile("bar.arrive %0, 256;" ::"r"(group == kGroups - 1 ? 1 : 2 + group) : "memory");
   }
 };

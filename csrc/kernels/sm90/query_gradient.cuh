@@ -39,12 +39,12 @@ struct QueryGradientConsumer {
   // Returns whether this was the queries' last step.
   JF_INLINE bool add_keys(const QueryWork<Config>& work, const TermsOfRows& terms) {
     const u32 query_stage = shared.q_ring.stage(round), first_row = warp / kGroupWarps * 64;
-    const auto& k = shared.k[shared.k_ring.stage(step)];
+    const auto& k = shared.keys(step);
     Fragment<kTileKv> scores, d_scores;
     PackedFragment<Element, kTileKv> packed;
 
     shared.k_ring.wait(step);
-    const TileNote note = {uniform(shared.notes[shared.k_ring.stage(step)].bits)};
+    const TileNote note = {uniform(shared.note(step).bits)};
     Scorer<Config, false, kTileKv> scorer(params.problem, work.example.scale, note);
     start_product<Config::kHeadDim, kOverwrite>(
         scores, shared.q[query_stage].summed_along_columns(first_row), k.summed_along_columns());
@@ -52,7 +52,7 @@ struct QueryGradientConsumer {
     shared.v_ring.wait(step);
     start_product<Config::kValueDim, kOverwrite>(
         d_scores, shared.d_out[query_stage].summed_along_columns(first_row),
-        shared.v[shared.v_ring.stage(step)].summed_along_columns());
+        shared.values(step).summed_along_columns());
     scorer.prepare(work.example, work.head, {work.first_query + 16 * warp, note.tile() * kTileKv});
 
     await_products<1>(scores);
@@ -99,7 +99,9 @@ struct QueryGradientConsumer {
 
 template <class Config>
 JF_INLINE void query_gradient(const QueryGradientParams& params) {
-  keep_queries<Config, QueryGradientShared<Config>, QueryGradientConsumer<Config>>(params);
+  keep_queries<Config, QueryGradientShared<Config>>(params, [&](auto& shared, int warp) {
+    QueryGradientConsumer<Config>{params, shared, warp}.run();
+  });
 }
 
 }  // namespace jaxflash::sm90

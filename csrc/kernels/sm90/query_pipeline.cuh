@@ -1,61 +1,18 @@
-// Work items, shared memory and loading warps of the Hopper kernels that keep a tile of queries
-// while keys and values go by.
+// The loading and converting warps of the Hopper kernels that keep a tile of queries while keys and
+// values go by. A loading warp works in one lane, unless it gathers rows.
 #pragma once
 
-#include "query_work.cuh"
-#include "sm90/bias.cuh"
-#include "sm90/token_ring.cuh"
+#include "sm90/pages.cuh"
+#include "sm90/query_storage.cuh"
 
 namespace jaxflash::sm90 {
-
-template <class Config>
-struct QueryItem : QueryWork<Config> {
-  int steps;
-  bool is_end;
-
-  // Queries that see nothing take one wholly masked step, which writes their zeros.
-  template <class Body>
-  JF_INLINE void for_each_key_tile(Body body) const {
-    if (steps == 0) return body(0, false);
-    this->key_tiles.for_each(
-        [&](int tile, int, bool pattern_is_full) { body(tile, pattern_is_full); });
-  }
-  JF_INLINE TokenTile keys(const Problem& problem, int entry, int tile) const {
-    return TokenTile::of_keys(problem, entry, this->kv_head, this->example.sequence,
-                              tile * Config::kTileKv);
-  }
-};
-
-template <class Config>
-struct QueryShared {
-  static constexpr int kGroups = Config::kTileQ / 64, kBiasStages = 2;
-
-  KeyTile<Config, Config::kTileQ> q[Config::kQueryStages];
-  KeyTile<Config, Config::kTileKv> k[Config::kKeyStages];
-  ValueTile<Config, Config::kTileKv> v[Config::kValueStages];
-  BiasStages<Config, kBiasStages> bias;
-  TileNote notes[Config::kKeyStages];
-  TokenRing<Config::kQueryStages> q_ring, d_out_ring;
-  TokenRing<Config::kKeyStages> k_ring;
-  TokenRing<Config::kValueStages> v_ring;
-  Ring<kBiasStages> bias_ring;
-  WorkQueue<QueryItem<Config>> work;
-
-  JF_INLINE void init() {
-    q_ring.init(kGroups);
-    d_out_ring.init(kGroups);
-    k_ring.init(kGroups);
-    v_ring.init(kGroups);
-    if (bias.kIsPresent) bias_ring.init(kGroups * kGroupWarps);
-    work.init(kGroups * kGroupWarps + 2 + bias.kIsPresent);
-  }
-};
 
 template <class Config, class Shared, class Params>
 struct QueryProducer {
   using Work = QueryItem<Config>;
   static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
 
+  static constexpr bool kGathers = Config::kPageSize > 0 && Config::kRunRows == 0;
   static constexpr bool kIsBackward = requires(Params params) { params.d_out; };
 
   const Params& params;
@@ -63,7 +20,8 @@ struct QueryProducer {
 
   JF_INLINE void load_queries(const Work& work, u32 round) const {
     const auto tile = TokenTile::of_queries(params.problem, work.batch, work.head.head,
-                                            work.example.sequence, work.first_query);
+                                            work.example.sequence, work.first_query)
+                          .template packed<kTileQ, Config::kPackedHeads>();
     if (Config::kQueryStages == 1 && round > 0) {
       prefetch<KeyTile<Config, kTileQ>>(params.q, tile.corner);
       if constexpr (kIsBackward) prefetch<ValueTile<Config, kTileQ>>(params.d_out, tile.corner);
@@ -74,7 +32,7 @@ struct QueryProducer {
 
   JF_INLINE void claim_and_load_queries() const {
     prefetch_map(params.q);
-    const WorkOrder order = Work::order(params.problem, gridDim.x);
+    const WorkOrder order = Work::order(params, gridDim.x);
     // With a block for every item, the launch skips zeroing the counter.
     const bool one_each = order.size() <= gridDim.x;
     u32 round = 0;
@@ -82,7 +40,6 @@ struct QueryProducer {
          index = one_each ? order.size() : claim(params.work_counter)) {
       Work& work = shared.work.reserve(round);
       if (!work.describe(params, order[index])) continue;
-      work.steps = work.key_tiles.count();
       shared.work.publish(round);
       load_queries(work, round);
       shared.work.await_request(round++);
@@ -90,64 +47,117 @@ struct QueryProducer {
     shared.work.close(round);
   }
 
+  // Calls acquired() once the stage is free.
+  template <bool kOfKeys, class Stages, class Ring, class Acquired>
+  JF_INLINE void load_tile(Stages& stages, Ring& ring, u32 step, const Work& work, int tile,
+                           Acquired acquired) const {
+    // The forward's mask hides whatever keys past the length give.
+    constexpr bool kZeroes = !kOfKeys || kIsBackward || !Shared::kLoadsValues;
+    const TensorMap& map = kOfKeys ? params.k : params.v;
+    const auto& pages = kOfKeys ? work.key_pages : work.value_pages;
+    const Corner from = {kOfKeys ? work.key_entry : work.value_entry, work.kv_head, tile * kTileKv};
+    const auto acquire = [&] { ring.acquire(step), acquired(); };
+    if constexpr (kGathers) {
+      gather_rows(stages[ring.stage(step)], ring.full[ring.stage(step)], pages, from.row, acquire);
+    } else if constexpr (Config::kPageSize > 0) {
+      load_runs<Config::kRunRows, kZeroes>(stages, ring, step, map, pages, from, acquire);
+    } else {
+      auto rows = TokenTile::of_keys(params.problem, from.batch, from.head, work.example.sequence,
+                                     from.row);
+      if (!kZeroes) rows.rows_to_keep = kTileKv;
+      acquire();
+      ring.start(stages, step, map, rows);
+      ring.finish(stages, step, rows);
+    }
+  }
+
   JF_INLINE void load_keys() const {
     prefetch_map(params.k);
     u32 step = 0;
-    shared.work.for_each([&](const Work& work) {
-      int left = greater(work.steps, 1);
-      work.for_each_key_tile([&](int tile, bool pattern_is_full) {
-        shared.work.request_in_time(left, greater(work.steps, 1));
-        const Span keys = {tile * kTileKv, (tile + 1) * kTileKv};
-        const bool band_is_full =
-            work.example.sequence.band.is_full(work.queries(work.first_query, kTileQ), keys);
-        const TileNote note = TileNote::of(tile, --left == 0, band_is_full, pattern_is_full);
-        TokenTile rows = work.keys(params.problem, work.key_entry, tile);
-        // The forward's mask hides whatever keys past the length give.
-        if (!kIsBackward) rows.rows_to_keep = kTileKv;
-        shared.k_ring.acquire(step);
-        shared.notes[shared.k_ring.stage(step)] = note;
-        shared.k_ring.start(shared.k, step, params.k, rows);
-        shared.k_ring.finish(shared.k, step++, rows);
+    shared.work.template for_each<kGathers>([&](const Work& work) {
+      work.for_each_key_tile([&](TileVisit visit, int left) {
+        const bool is_leader = !kGathers || fresh_lane_index() == 0;
+        shared.work.request_in_time(left, greater(work.steps, 1), is_leader);
+        const TileNote note = TileNote::of(visit.tile, left == 1, work.whole_tiles.has(visit.tile),
+                                           visit.pattern_is_full);
+        load_tile<true>(shared.k.landing(), shared.k_ring.landing(), step, work, visit.tile, [&] {
+          if (is_leader) shared.note(step) = note;
+        });
+        ++step;
       });
     });
   }
 
   JF_INLINE void load_values() const {
-    prefetch_map(params.v);
-    u32 step = 0;
-    shared.work.for_each([&](const Work& work) {
-      work.for_each_key_tile([&](int tile, bool) {
-        shared.v_ring.load(shared.v, step++, params.v,
-                           work.keys(params.problem, work.value_entry, tile));
+    if constexpr (Shared::kLoadsValues) {
+      prefetch_map(params.v);
+      u32 step = 0;
+      shared.work.template for_each<kGathers>([&](const Work& work) {
+        work.for_each_key_tile([&](TileVisit visit, int) {
+          load_tile<false>(shared.v.landing(), shared.v_ring.landing(), step++, work, visit.tile,
+                           [] {});
+        });
       });
-    });
+    }
   }
 
   JF_INLINE void load_bias() const {
     if (!shared.bias.kIsPresent) return;
     u32 step = 0;
     shared.work.for_each([&](const Work& work) {
-      work.for_each_key_tile([&](int tile, bool) {
+      work.for_each_key_tile([&](TileVisit visit, int) {
         shared.bias.load(shared.bias_ring, step++,
                          {params.bias, params.problem, work.example.example, work.head.head},
-                         {work.first_query, tile * kTileKv});
+                         {work.first_row(), visit.tile * kTileKv});
       });
     });
   }
 };
 
-template <class Config, class Shared, class Consumer, class Params>
-JF_INLINE void keep_queries(const Params& params) {
-  static_assert(Config::kThreads == kGroupThreads * (Shared::kGroups + 1));
-  divide_roles<Config, Shared, Config::kHasPattern ? 40 : 24>(
-      [&](Shared& shared, int warp) {
-        const QueryProducer<Config, Shared, Params> producer = {params, shared};
-        if (warp == 0) producer.load_keys();
-        if (warp == 1) producer.load_values();
-        if (warp == 2) producer.claim_and_load_queries();
-        if (warp == 3) producer.load_bias();
-      },
-      [&](Shared& shared, int warp) { Consumer{params, shared, warp}.run(); });
+template <class Element, class Room, class Rings>
+JF_INLINE void convert_step(Room& room, Rings& ring, u32 step, int warp) {
+  ring.arrived.wait(step);
+  Barrier& full = ring.acquire(step);
+  convert<Element>(room.ready.stages[ring.stage(step)],
+                   room.arrived.stages[ring.arrived.stage(step)], warp);
+  fence_for_async_reads();
+  full.arrive_as_warp();
+  ring.arrived.empty[ring.arrived.stage(step)].arrive(lane_index() == 0);
+}
+
+template <class Shared>
+JF_INLINE void convert_all(Shared& shared, int warp) {
+  using Element = typename Shared::Element;
+  u32 step = 0;
+  shared.work.template for_each<true>([&](const auto& work) {
+#pragma unroll 1
+    for (const u32 end = step + uniform(greater(work.steps, 1)); step != end; ++step) {
+      if constexpr (Shared::Keys::kIsConverted)
+        convert_step<Element>(shared.k, shared.k_ring, step, warp);
+      if constexpr (Shared::Values::kIsConverted)
+        convert_step<Element>(shared.v, shared.v_ring, step, warp);
+    }
+  });
+}
+
+template <class Config, class Shared, class Params, class Consume>
+JF_INLINE void keep_queries(const Params& params, Consume consume) {
+  static_assert(Config::kThreads == kGroupThreads * (1 + Shared::kConverts + Shared::kGroups));
+  const auto produce = [&](Shared& shared, int warp) {
+    const QueryProducer<Config, Shared, Params> producer = {params, shared};
+    if (!(producer.kGathers && warp < 2) && !elect_one()) return;
+    if (warp == 0) producer.load_keys();
+    if (warp == 1) producer.load_values();
+    if (warp == 2) producer.claim_and_load_queries();
+    if (warp == 3) producer.load_bias();
+  };
+  constexpr int kRegisters = Config::kLoaderRegisters;
+  if constexpr (Shared::kConverts) {
+    divide_roles<Config, Shared, kRegisters>(
+        produce, consume, [](Shared& shared, int warp) { convert_all(shared, warp); });
+  } else {
+    divide_roles<Config, Shared, kRegisters>(produce, consume);
+  }
 }
 
 }  // namespace jaxflash::sm90

@@ -14,13 +14,22 @@ __device__ uint4 zero_rows[256 * kPanelRowBytes / sizeof(uint4)];
 
 struct TokenTile {
   Corner corner;
-  int rows_to_keep;  // counted from the tile's start; may be more than it has
+  int rows_to_keep;    // counted from the tile's start; may be more than it has
+  int spare_rows = 0;  // that the map's box leaves out
 
   // `first` counts within the sequence.
   static JF_INLINE TokenTile of_queries(const Problem& problem, int batch, int head,
                                         const Sequence& sequence, int first) {
     return of({batch, head, sequence.query_start + first},
               sequence.query_start + sequence.band.query_length, problem.query_rows);
+  }
+  // With packed heads, the map has its heads and rows the other way round.
+  template <int kRows, int kHeads>
+  JF_INLINE TokenTile packed() const {
+    if (kHeads == 1) return *this;
+    return {{corner.batch, corner.row, corner.head},
+            lesser(rows_to_keep, kRows / kHeads) * kHeads,
+            kRows % kHeads};
   }
   static JF_INLINE TokenTile of_keys(const Problem& problem, int batch, int head,
                                      const Sequence& sequence, int first) {
@@ -39,10 +48,15 @@ struct TokenRing : Ring<kStages> {
   Barrier landed;
   u32 landings;
 
-  JF_INLINE void init(int readers) {
-    Ring<kStages>::init(readers);
+  JF_INLINE void init(int readers, int writers = 1) {
+    Ring<kStages>::init(readers, writers);
     landed.init(1);
     landings = 0;
+  }
+
+  template <int kRows>
+  JF_INLINE Barrier& landing_of(u32 use, TokenTile from) {
+    return from.rows_to_keep < kRows ? landed : this->full[this->stage(use)];
   }
 
   // The caller has acquired the stage, and must call finish() before it starts another.
@@ -50,8 +64,8 @@ struct TokenRing : Ring<kStages> {
   JF_INLINE void start(PanelTile<kRows, kCols, kTerms> (&stages)[kStages], u32 use,
                        const TensorMap& map, TokenTile from) {
     if (from.rows_to_keep == 0) return;
-    Barrier& barrier = from.rows_to_keep < kRows ? landed : this->full[this->stage(use)];
-    barrier.arrive_expecting(sizeof stages[0]);
+    Barrier& barrier = landing_of<kRows>(use, from);
+    barrier.arrive_expecting(sizeof stages[0] / kRows * (kRows - from.spare_rows));
     start_load(stages[this->stage(use)], map, from.corner, barrier);
   }
 

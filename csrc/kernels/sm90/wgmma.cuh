@@ -7,7 +7,13 @@
 
 namespace jaxflash::sm90 {
 
-// Where the tensor cores find an operand. One instruction reduces over 16 elements, and
+// Shared memory, like the copy engine, counts columns of 16 bits. Two FP8 elements make one.
+template <class T>
+JF_INLINE constexpr int columns(int elements) {
+  return elements * int(sizeof(T)) / 2;
+}
+
+// Where the tensor cores find an operand. One instruction reduces over 16 columns, and
 // Layout::step(n) is the offset in bytes of the nth such step.
 template <class Layout>
 struct Operand {
@@ -62,7 +68,8 @@ struct alignas(1024) PanelTile : Panels<kRows, kCols, kTermCount> {
 };
 
 template <class Config, int kRows>
-using KeyTile = PanelTile<kRows, Config::kHeadDim, Config::Element::kTerms>;  // or of queries
+using KeyTile = PanelTile<kRows, columns<typename Config::Element>(Config::kHeadDim),
+                          Config::Element::kTerms>;  // or of queries
 template <class Config, int kRows>
 using ValueTile = PanelTile<kRows, Config::kValueDim, Config::Element::kTerms>;  // or of d_out
 
@@ -94,6 +101,16 @@ struct alignas(128) MatrixTile {
     static JF_INLINE constexpr int step(int n) { return 2 * n * kBandBytes; }
   };
 
+  struct AlongColumns {
+    static constexpr int kTransposed = 0, kSwizzled = 0;
+    static constexpr int kLeadingBytes = kMatrixBytes, kStrideBytes = kBandBytes;
+    static constexpr int kTerms = 1, kTermBytes = 0;
+    static JF_INLINE constexpr int step(int n) { return 2 * n * kMatrixBytes; }
+  };
+
+  JF_INLINE Operand<AlongColumns> summed_along_columns(int first_row) const {
+    return Operand<AlongColumns>(shared_address(this) + first_row / 8 * kBandBytes);
+  }
   JF_INLINE Operand<AlongRows> summed_along_rows(int first_col = 0) const {
     return Operand<AlongRows>(shared_address(this) + first_col / 8 * kMatrixBytes);
   }
@@ -136,20 +153,22 @@ JF_INLINE void pin(Tile (&tiles)[kCount]) {
     pin(tiles[i]);
 }
 
-enum Accumulate { kOverwrite, kAdd };
+// kReuse overwrites too, but keeps ptxas from seeing it. Otherwise it would start the product
+// early, in other registers, while the old result is still being read.
+enum Accumulate { kOverwrite, kReuse, kAdd };
 
-// Starts to (+)= left * right, summing over kDepth elements, as one group of asynchronous products.
+// Starts to (+)= left * right, summing over kDepth columns, as one group of asynchronous products.
 template <int kDepth, Accumulate kMode, int kCols, class Left, class Right>
 JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
   constexpr bool kLeftInRegisters = requires { left.x; };
-  if constexpr (kMode == kAdd) pin(to);
+  if constexpr (kMode != kOverwrite) pin(to);
   if constexpr (kLeftInRegisters) pin(left);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   constexpr int kSteps = ceil_div(kDepth, 16);
   JF_UNROLL for (int i = 0; i < TermPair::count(Right::kTerms) * kSteps; ++i) {
     const TermPair terms = TermPair::of(i / kSteps, Right::kTerms);
     const int n = i % kSteps;
-    const bool add = kMode == kAdd || i > 0;
+    const bool add = kMode == kAdd || i > 0 || (kMode == kReuse && gridDim.y == 0);
     if constexpr (kLeftInRegisters) {
       Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.term(terms.left) + 4 * n,
                                                      right.descriptor(n, terms.right), add);

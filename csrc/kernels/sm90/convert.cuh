@@ -1,0 +1,73 @@
+// What a warpgroup does to a tile of FP8 between its arrival and the products.
+#pragma once
+
+#include "sm90/pipeline.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxflash::sm90 {
+
+// For 16-bit queries. Eight lanes take 16 channels of eight rows, which lie in different banks.
+template <class Element, int kRows, int kChannels>
+JF_INLINE void convert(PanelTile<kRows, kChannels>& to, const PanelTile<kRows, kChannels / 2>& from,
+                       int warp) {
+  static_assert(kRows % 16 == 0 && kChannels % 16 == 0);
+  constexpr int kPieces = kChannels / 16, kAtOnce = 8;  // of 16 channels
+  const int lane = fresh_lane_index(), row = lane % 8, piece = lane / 8 + warp % 2 * 4;
+  const char* const source = from.at(warp / 2, row, 0, 16 * piece);
+  char* const target = to.panels[piece / 4] + warp / 2 * 8 * kPanelRowBytes;
+  const int low = to.swizzled(row, piece % 4 * 32), high = low ^ 16;
+  JF_UNROLL for (int first = 0; first < kPieces; first += kAtOnce) {
+    if (first + kAtOnce > kPieces && first + piece >= kPieces) break;
+    const auto load = [&](int rows) {
+      return *reinterpret_cast<const uint4*>(source + first / 8 * from.kPanelBytes +
+                                             rows * kPanelRowBytes);
+    };
+    uint4 next = load(0);
+    JF_UNROLL for (int rows = 0; rows < kRows; rows += 16) {
+      const uint4 narrow = next;
+      if (rows + 16 < kRows) next = load(rows + 16);
+      char* const start = target + first / 4 * to.kPanelBytes + rows * kPanelRowBytes;
+      put(start + low, widen<Element, Float8>(uint2{narrow.x, narrow.y}));
+      put(start + high, widen<Element, Float8>(uint2{narrow.z, narrow.w}));
+    }
+  }
+}
+
+// FP8 products sum only along columns, so they take values with a row for each channel.
+template <int kKeys, int kChannels>
+using TransposedValues = MatrixTile<Float8, kChannels, columns<Float8>(kKeys)>;
+
+// A warp takes 32 keys of 16 channels at a time. Transposing pairs of channels, and then parting
+// the pairs, leaves the keys in the order of PackedFragment<Float8>.
+template <class Element, int kChannels, int kKeyCols, int kKeys>
+JF_INLINE void convert(MatrixTile<Float8, kChannels, kKeyCols>& to,
+                       const PanelTile<kKeys, kChannels / 2>& from, int warp) {
+  static_assert(kKeys % 32 == 0 && kChannels % 16 == 0);
+  constexpr int kPieces = kChannels / 16;
+  const int lane = fresh_lane_index(), row = lane % 8, matrix = lane / 8;
+  // Row r of a result is channel 2r or 2r + 1. Switching between the two at row 4 spreads a result
+  // over all banks.
+  const u32 first_picks = lane < 16 ? 0x6420 : 0x7531, second_picks = first_picks ^ 0x1111;
+  const int channel = 16 * warp + 2 * row + (row / 4 ^ matrix % 2);
+  const u32 source = shared_address(from.at(matrix, row, 0, 16 * warp));
+  const u32 target =
+      shared_address(to.bands[0][channel / 8]) + matrix / 2 * to.kMatrixBytes + channel % 8 * 16;
+  JF_UNROLL for (int first = 0; first < kPieces; first += kGroupWarps) {
+    if (first + kGroupWarps > kPieces && first + warp >= kPieces) break;
+    const u32 start = (source ^ first % 8 * 16) + first / 8 * from.kPanelBytes;
+    u32 pairs[2][4];
+    load_matrices<true>(pairs[0], start);
+    JF_UNROLL for (int n = 0; n < kKeys / 32; ++n) {
+      if (n + 1 < kKeys / 32)
+        load_matrices<true>(pairs[(n + 1) % 2], start + (n + 1) * 32 * kPanelRowBytes);
+      u32 parted[4];
+      JF_UNROLL for (int m = 0; m < 4; ++m) {
+        parted[m] = __byte_perm(pairs[n % 2][m & 2], pairs[n % 2][m | 1],
+                                m % 2 ? second_picks : first_picks);
+      }
+      store_matrices<4>(target + 2 * first * to.kBandBytes + 2 * n * to.kMatrixBytes, parted);
+    }
+  }
+}
+
+}  // namespace jaxflash::sm90

@@ -1,0 +1,93 @@
+// What a computing warpgroup of a Hopper forward holds, and the steps that it takes. It owns 64
+// rows, and all their output or, where that is too wide, one of Config::kChannelParts parts of it.
+#pragma once
+
+#include "sm90/query_pipeline.cuh"
+
+namespace jaxflash::sm90 {
+
+template <class Config>
+struct ForwardGroup {
+  using Element = typename Config::Element;
+  using Shared = QueryShared<Config>;
+  static constexpr int kTileKv = Config::kTileKv, kParts = Config::kChannelParts;
+  static constexpr int kChannels = Config::kValueDim / kParts;
+  static constexpr int kTurns = Config::kTurns;
+
+  const ForwardParams& params;
+  Shared& shared;
+  const int warp;  // among the consumers
+  const Turns<Shared::kGroups> turns = {warp / kGroupWarps};
+
+  u32 round = 0;  // work items begun before the present one
+  u32 step = 0;   // key tiles begun before the present one
+  TileNote note;
+  PerRow scale;
+  OnlineSoftmax<Element> softmax;
+  Fragment<kTileKv> scores;
+  PackedFragment<Element, kTileKv> probs;
+  Fragment<kChannels> out;
+
+  JF_INLINE int row_in_tile() const { return 16 * (kParts == 1 ? warp : warp % kGroupWarps); }
+  JF_INLINE int first_channel() const { return kParts == 1 ? 0 : turns.group * kChannels; }
+
+  JF_INLINE bool begin_work() {
+    const auto& work = shared.work.wait(round);
+    if (uniform(int(work.is_end))) return false;
+    scale = work.scales(params.problem, work.first_row() + row_in_tile());
+    shared.q_ring.wait(round);
+    return true;
+  }
+
+  JF_INLINE void await_keys() {
+    shared.k_ring.wait(step);
+    note = {uniform(shared.note(step).bits)};
+  }
+
+  JF_INLINE void start_scores() {
+    const auto& q = shared.q[shared.q_ring.stage(round)];
+    start_product<columns<Element>(Config::kHeadDim), kOverwrite>(
+        scores, q.summed_along_columns(kParts == 1 ? 64 * turns.group : 0),
+        shared.keys(step).summed_along_columns());
+  }
+
+  // Leaves exp(score - max) in `scores`. arrived() runs as soon as the products are complete.
+  template <int kInFlight, class Arrived>
+  JF_INLINE void absorb_scores(Arrived arrived) {
+    const auto& work = shared.work[round];
+    Scorer<Config, false, kTileKv> scorer(params.problem, scale, note);
+    scorer.prepare(work.example, work.head,
+                   {work.first_row() + row_in_tile(), note.tile() * kTileKv});
+    await_products<kInFlight>(scores);
+    if (Shared::kLoadsValues) shared.k_ring.release(step);
+    shared.q_ring.release(round, note.is_last());
+    arrived();
+    scorer.to_scores(scores, shared.bias.template read<false, kTileKv>(shared.bias_ring, step,
+                                                                       {row_in_tile(), 0}));
+    shared.bias.release(shared.bias_ring, step);
+    softmax.update(scores, scorer.factor());
+    scorer.drop(scores);
+    pin(scores);
+  }
+  template <int kInFlight>
+  JF_INLINE void absorb_scores() {
+    absorb_scores<kInFlight>([] {});
+  }
+
+  // The two halves of the previous item's epilogue: the first may run under its last product.
+  JF_INLINE PerRow write_stats() {
+    const auto& work = shared.work[round - 1];
+    const PerRow normalisers = work.finish(params, softmax, work.first_row() + row_in_tile());
+    softmax = {};
+    return normalisers;
+  }
+
+  JF_INLINE void write_output(PerRow normalisers) {
+    const auto& work = shared.work[round - 1];
+    out.scale(normalisers);
+    work.write(params, out, work.first_row() + row_in_tile(), first_channel());
+    shared.work.done(round - 1).arrive_as_warp();
+  }
+};
+
+}  // namespace jaxflash::sm90

@@ -1,0 +1,138 @@
+// Work items and shared memory of the Hopper kernels that keep a tile of queries while keys and
+// values go by.
+#pragma once
+
+#include "query_work.cuh"
+#include "sm90/bias.cuh"
+#include "sm90/convert.cuh"
+#include "sm90/token_ring.cuh"
+
+namespace jaxflash::sm90 {
+
+template <class Config>
+struct QueryItem : QueryWork<Config> {
+  struct NoPages {};
+  using Pages =
+      Choose<Config::kPageSize == 0, NoPages, PagedRows<const unsigned short, Config::kPageSize>>;
+
+  // Worked out once, since every instruction of a loading warp delays a computing one.
+  Span whole_tiles;  // of which the band hides nothing
+  Pages key_pages, value_pages;
+  int steps;
+  bool is_end;
+
+  template <class Params>
+  JF_INLINE bool describe(const Params& params, WorkItem item) {
+    if (!QueryWork<Config>::describe(params, item)) return false;
+    const Span queries = this->queries(this->first_row(), Config::kTileQ);
+    whole_tiles = this->example.sequence.band.keys_for_each(queries).whole_tiles(Config::kTileKv);
+    steps = this->key_tiles.count();
+    if constexpr (Config::kPageSize > 0) {
+      using Column = typename Pages::Value;
+      key_pages = this->template pages<Column>(params.problem, params.key_cache, this->key_entry);
+      value_pages =
+          this->template pages<Column>(params.problem, params.value_cache, this->value_entry);
+    }
+    return true;
+  }
+
+  // Calls body(visit, steps left with this one). Queries that see nothing take one wholly masked
+  // step, which writes their zeros.
+  template <class Body>
+  JF_INLINE void for_each_key_tile(Body body) const {
+    TileVisit visit = {this->key_tiles.tiles.begin, 0, false};
+    if (steps > 0) visit = this->key_tiles.first();
+#pragma unroll 1
+    for (int left = greater(steps, 1); left > 0; --left) {
+      body(visit, left);
+      if (left > 1) visit = this->key_tiles.after(visit);
+    }
+  }
+};
+
+template <class Tile, int kCount>
+struct Tiles {
+  Tile stages[kCount];
+};
+template <class Tile>
+struct Tiles<Tile, 0> {};
+
+// Keys or values on their way to the products. With kArrivals stages of that kind, they land there
+// as FP8 and the converting group fills the others.
+template <class Tile, int kStages, class Arrival, int kArrivals>
+struct Feed {
+  static constexpr bool kIsConverted = kArrivals > 0;
+
+  struct Room {
+    [[no_unique_address]] Tiles<Tile, kStages> ready;
+    [[no_unique_address]] Tiles<Arrival, kArrivals> arrived;
+
+    JF_INLINE auto& landing() {
+      if constexpr (kIsConverted) {
+        return arrived.stages;
+      } else {
+        return ready.stages;
+      }
+    }
+  };
+
+  // Apart from the tiles, whose alignment would pad them to a kilobyte.
+  struct Rings : TokenRing<greater(kStages, 1)> {
+    TokenRing<greater(kArrivals, 1)> arrived;
+
+    JF_INLINE void init(int groups) {
+      TokenRing<greater(kStages, 1)>::init(groups, kIsConverted ? kGroupWarps : 1);
+      if (kIsConverted) arrived.init(kGroupWarps);
+    }
+    JF_INLINE auto& landing() {
+      if constexpr (kIsConverted) {
+        return arrived;
+      } else {
+        return *this;
+      }
+    }
+  };
+};
+
+template <class Config>
+struct QueryShared {
+  using Element = typename Config::Element;
+  static constexpr int kTileKv = Config::kTileKv, kBiasStages = 2;
+  static constexpr int kGroups = Config::kTileQ / 64 * Config::kChannelParts;
+  // Without stages of their own, values are read from the keys'.
+  static constexpr bool kLoadsValues = Config::kValueStages > 0;
+
+  using Keys = Feed<KeyTile<Config, kTileKv>, Config::kKeyStages,
+                    PanelTile<kTileKv, Config::kHeadDim / 2>, Config::kKeyArrivals>;
+  using Values =
+      Feed<Choose<sizeof(Element) == 1, TransposedValues<kTileKv, Config::kValueDim>,
+                  ValueTile<Config, kTileKv>>,
+           Config::kValueStages, PanelTile<kTileKv, Config::kValueDim / 2>, Config::kValueArrivals>;
+  static constexpr bool kConverts = Keys::kIsConverted || Values::kIsConverted;
+
+  KeyTile<Config, Config::kTileQ> q[Config::kQueryStages];
+  typename Keys::Room k;
+  [[no_unique_address]] typename Values::Room v;
+  BiasStages<Config, kBiasStages> bias;
+  TileNote notes[Config::kKeyStages + Config::kKeyArrivals];
+  TokenRing<Config::kQueryStages> q_ring, d_out_ring;
+  typename Keys::Rings k_ring;
+  typename Values::Rings v_ring;
+  Ring<kBiasStages> bias_ring;
+  WorkQueue<QueryItem<Config>> work;
+
+  JF_INLINE void init() {
+    q_ring.init(kGroups);
+    d_out_ring.init(kGroups);
+    k_ring.init(kGroups);
+    v_ring.init(kGroups);
+    if (bias.kIsPresent) bias_ring.init(kGroups * kGroupWarps);
+    work.init((kGroups + kConverts) * kGroupWarps + 1 + kLoadsValues + bias.kIsPresent);
+  }
+
+  JF_INLINE TileNote& note(u32 step) { return notes[step % (sizeof notes / sizeof(TileNote))]; }
+  JF_INLINE const auto& keys(u32 step) const { return k.ready.stages[k_ring.stage(step)]; }
+  JF_INLINE const auto& values(u32 step) const { return v.ready.stages[v_ring.stage(step)]; }
+};
+
+}  // namespace jaxflash::sm90
