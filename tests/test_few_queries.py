@@ -85,7 +85,9 @@ def test_num_splits_serves_any_number_of_queries(num_splits):
 
 def test_num_splits_overrides_the_plan():
     query, key = random_array(1, 1, 8, 64), random_array(1, 4096, 8, 64)
-    attend = functools.partial(jaxflash.dot_product_attention, query, key, key)
+    attend = functools.partial(
+        quick_jit(jaxflash.dot_product_attention, static_argnames="num_splits"), query, key, key
+    )
     chosen, whole, halves = (np.asarray(attend(num_splits=n)) for n in (None, 1, 2))
     assert len({x.tobytes() for x in (chosen, whole, halves)}) == 3
     assert_same_bits(np.asarray(attend()), chosen)

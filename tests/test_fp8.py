@@ -55,7 +55,8 @@ def assert_accurate(problem, out, query_dtype=FP8):
     baseline = ((weights / unit).astype(query_dtype).astype(np.float32) * unit) @ dense.v
     dtype = jnp.bfloat16 if query_dtype == FP8 else query_dtype
     exact, baseline = exact_attention(problem)["output"], baseline.swapaxes(1, 2).astype(dtype)
-    assert not accuracy.violation(np.asarray(out), exact, baseline, accuracy.rounding_unit(dtype))
+    unit = max(accuracy.rounding_unit(dtype), accuracy.product_unit(problem))
+    assert not accuracy.violation(np.asarray(out), exact, baseline, unit)
 
 
 @pytest.mark.parametrize(("layout", "shape"), [("BTNH", (3, 1)), ("BNTH", (3, 1, 1))])

@@ -25,7 +25,7 @@ def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
     ]
     outputs = ",".join(f'"+f"(to[{i}])' for i in range(count))
     return f"""  template <{", ".join(f"int {flag}" for flag in flags)}>
-  static JF_INLINE void run(float (&to)[{count}], {left_parameter}, u64 right, bool add) {{
+  static JF_INLINE void run(float* to, {left_parameter}, u64 right, bool add) {{
     asm volatile("{{.reg .pred p; setp.ne.b32 p, {add}, 0; "
         "wgmma.mma_async.sync.aligned.m64n{width}k{32 if is_fp8 else 16}.f32.{element}.{element} "
         "{", ".join(operands)};}}" : {outputs} : {", ".join(inputs)});

@@ -24,6 +24,7 @@ struct ForwardConsumer {
   using Group = ForwardGroup<Config>;
   static constexpr bool kLoadsValues = Group::Shared::kLoadsValues;
   static constexpr bool kIsFp8 = sizeof(typename Config::Element) == 1;
+  static constexpr bool kDivides = Config::kThreads > 384 && Group::kChannels > 192;
   Group group;
   Fragment<Group::kChannels> recent;
   PerRow shrink;
@@ -39,10 +40,10 @@ struct ForwardConsumer {
                                                      shared.values(step).summed_along_columns(0));
     } else if constexpr (kLoadsValues) {
       shared.v_ring.wait(step);
-      start_product<Config::kTileKv, kAdd>(group.out, group.probs,
-                                           shared.values(step).summed_along_rows());
+      start_product<Config::kTileKv, kAdd, kDivides>(group.out, group.probs,
+                                                     shared.values(step).summed_along_rows());
     } else {
-      start_product<Config::kTileKv, kAdd>(
+      start_product<Config::kTileKv, kAdd, kDivides>(
           group.out, group.probs,
           shared.keys(step).summed_along_rows(group.first_channel() / kPanelCols));
     }

@@ -118,23 +118,22 @@ template <class Element, class Room, class Rings>
 JF_INLINE void convert_step(Room& room, Rings& ring, u32 step, int warp) {
   ring.arrived.wait(step);
   Barrier& full = ring.acquire(step);
-  convert<Element>(room.ready.stages[ring.stage(step)],
-                   room.arrived.stages[ring.arrived.stage(step)], warp);
+  convert<Element>(room.ready[ring.stage(step)], room.arrived[ring.arrived.stage(step)], warp);
   fence_for_async_reads();
   full.arrive_as_warp();
   ring.arrived.empty[ring.arrived.stage(step)].arrive(lane_index() == 0);
 }
 
-template <class Shared>
+template <class Config, class Shared>
 JF_INLINE void convert_all(Shared& shared, int warp) {
-  using Element = typename Shared::Element;
+  using Element = typename Config::Element;
   u32 step = 0;
   shared.work.template for_each<true>([&](const auto& work) {
 #pragma unroll 1
     for (const u32 end = step + uniform(greater(work.steps, 1)); step != end; ++step) {
-      if constexpr (Shared::Keys::kIsConverted)
+      if constexpr (Config::kKeyArrivals > 0)
         convert_step<Element>(shared.k, shared.k_ring, step, warp);
-      if constexpr (Shared::Values::kIsConverted)
+      if constexpr (Config::kValueArrivals > 0)
         convert_step<Element>(shared.v, shared.v_ring, step, warp);
     }
   });
@@ -154,7 +153,7 @@ JF_INLINE void keep_queries(const Params& params, Consume consume) {
   constexpr int kRegisters = Config::kLoaderRegisters;
   if constexpr (Shared::kConverts) {
     divide_roles<Config, Shared, kRegisters>(
-        produce, consume, [](Shared& shared, int warp) { convert_all(shared, warp); });
+        produce, consume, [](Shared& shared, int warp) { convert_all<Config>(shared, warp); });
   } else {
     divide_roles<Config, Shared, kRegisters>(produce, consume);
   }

@@ -50,48 +50,45 @@ struct QueryItem : QueryWork<Config> {
   }
 };
 
-template <class Tile, int kCount>
-struct Tiles {
-  Tile stages[kCount];
-};
-template <class Tile>
-struct Tiles<Tile, 0> {};
-
-// Keys or values on their way to the products. With kArrivals stages of that kind, they land there
-// as FP8 and the converting group fills the others.
+// Keys or values on their way to the products. With kArrivals, they land as FP8 in stages of that
+// kind, and the converting group fills the others.
 template <class Tile, int kStages, class Arrival, int kArrivals>
 struct Feed {
-  static constexpr bool kIsConverted = kArrivals > 0;
-
   struct Room {
-    [[no_unique_address]] Tiles<Tile, kStages> ready;
-    [[no_unique_address]] Tiles<Arrival, kArrivals> arrived;
+    Tile ready[kStages];
+    Arrival arrived[kArrivals];
 
-    JF_INLINE auto& landing() {
-      if constexpr (kIsConverted) {
-        return arrived.stages;
-      } else {
-        return ready.stages;
-      }
-    }
+    JF_INLINE auto& landing() { return arrived; }
   };
 
   // Apart from the tiles, whose alignment would pad them to a kilobyte.
-  struct Rings : TokenRing<greater(kStages, 1)> {
-    TokenRing<greater(kArrivals, 1)> arrived;
+  struct Rings : Ring<kStages> {
+    TokenRing<kArrivals> arrived;
 
     JF_INLINE void init(int groups) {
-      TokenRing<greater(kStages, 1)>::init(groups, kIsConverted ? kGroupWarps : 1);
-      if (kIsConverted) arrived.init(kGroupWarps);
+      Ring<kStages>::init(groups, kGroupWarps);
+      arrived.init(kGroupWarps);
     }
-    JF_INLINE auto& landing() {
-      if constexpr (kIsConverted) {
-        return arrived;
-      } else {
-        return *this;
-      }
-    }
+    JF_INLINE auto& landing() { return arrived; }
   };
+};
+
+template <class Tile, int kStages, class Arrival>
+struct Feed<Tile, kStages, Arrival, 0> {
+  struct Room {
+    Tile ready[kStages];
+
+    JF_INLINE auto& landing() { return ready; }
+  };
+  struct Rings : TokenRing<kStages> {
+    JF_INLINE TokenRing<kStages>& landing() { return *this; }
+  };
+};
+
+template <class Tile, class Arrival>
+struct Feed<Tile, 0, Arrival, 0> {
+  struct Room {};
+  using Rings = Ring<1>;
 };
 
 template <class Config>
@@ -108,11 +105,11 @@ struct QueryShared {
       Feed<Choose<sizeof(Element) == 1, TransposedValues<kTileKv, Config::kValueDim>,
                   ValueTile<Config, kTileKv>>,
            Config::kValueStages, PanelTile<kTileKv, Config::kValueDim / 2>, Config::kValueArrivals>;
-  static constexpr bool kConverts = Keys::kIsConverted || Values::kIsConverted;
+  static constexpr bool kConverts = Config::kKeyArrivals + Config::kValueArrivals > 0;
 
   KeyTile<Config, Config::kTileQ> q[Config::kQueryStages];
   typename Keys::Room k;
-  [[no_unique_address]] typename Values::Room v;
+  typename Values::Room v;
   BiasStages<Config, kBiasStages> bias;
   TileNote notes[Config::kKeyStages + Config::kKeyArrivals];
   TokenRing<Config::kQueryStages> q_ring, d_out_ring;
@@ -131,8 +128,8 @@ struct QueryShared {
   }
 
   JF_INLINE TileNote& note(u32 step) { return notes[step % (sizeof notes / sizeof(TileNote))]; }
-  JF_INLINE const auto& keys(u32 step) const { return k.ready.stages[k_ring.stage(step)]; }
-  JF_INLINE const auto& values(u32 step) const { return v.ready.stages[v_ring.stage(step)]; }
+  JF_INLINE const auto& keys(u32 step) const { return k.ready[k_ring.stage(step)]; }
+  JF_INLINE const auto& values(u32 step) const { return v.ready[v_ring.stage(step)]; }
 };
 
 }  // namespace jaxflash::sm90

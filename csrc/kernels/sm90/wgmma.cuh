@@ -24,13 +24,16 @@ struct Operand {
       : low_word(address / 16 + (Layout::kLeadingBytes / 16 << 16)) {}
 
   // Volatile, or the compiler would keep every step's descriptor in registers across the loop.
-  JF_INLINE u64 descriptor(int step, int term) const {
+  JF_INLINE u64 descriptor(int step, int term, int panel = 0) const {
     constexpr u32 kHighWord = Layout::kStrideBytes / 16 | u32(Layout::kSwizzled) << 30;
     u64 bits;
-    asm volatile("{.reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3};}"
-                 : "=l"(bits)
-                 : "r"(low_word), "r"((Layout::step(step) + term * Layout::kTermBytes) / 16),
-                   "n"(kHighWord));
+    asm volatile(
+        "{.reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3};}"
+        : "=l"(bits)
+        : "r"(low_word),
+          "r"((Layout::step(step) + term * Layout::kTermBytes + panel * Layout::kLeadingBytes) /
+              16),
+          "n"(kHighWord));
     return bits;
   }
 };
@@ -158,9 +161,12 @@ JF_INLINE void pin(Tile (&tiles)[kCount]) {
 enum Accumulate { kOverwrite, kReuse, kAdd };
 
 // Starts to (+)= left * right, summing over kDepth columns, as one group of asynchronous products.
-template <int kDepth, Accumulate kMode, int kCols, class Left, class Right>
+// With kDivides, a result's first 128 columns get an instruction of their own, as each instruction
+// must fit the registers that a thread has at launch.
+template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right>
 JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
   constexpr bool kLeftInRegisters = requires { left.x; };
+  static_assert(!kDivides || (kLeftInRegisters && Right::kTransposed));
   if constexpr (kMode != kOverwrite) pin(to);
   if constexpr (kLeftInRegisters) pin(left);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -170,8 +176,13 @@ JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
     const int n = i % kSteps;
     const bool add = kMode == kAdd || i > 0 || (kMode == kReuse && gridDim.y == 0);
     if constexpr (kLeftInRegisters) {
-      Wgmma<kCols>::template run<Right::kTransposed>(to.x, left.term(terms.left) + 4 * n,
-                                                     right.descriptor(n, terms.right), add);
+      const u32* const own = left.term(terms.left) + 4 * n;
+      Wgmma<kDivides ? 128 : kCols>::template run<Right::kTransposed>(
+          to.x, own, right.descriptor(n, terms.right), add);
+      if constexpr (kDivides) {
+        Wgmma<kCols - 128>::template run<1>(to.x + 64, own, right.descriptor(n, terms.right, 2),
+                                            add);
+      }
     } else {
       Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(
           to.x, left.descriptor(n, terms.left), right.descriptor(n, terms.right), add);
