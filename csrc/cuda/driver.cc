@@ -118,9 +118,17 @@ void Fill(CUstream stream, CUdeviceptr address, uint8_t value, size_t bytes) {
 }
 
 void Launch(CUstream stream, CUfunction kernel, unsigned blocks, unsigned threads, int shared_bytes,
-            void* params) {
-  JF_CHECKED(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, &params,
-             nullptr);
+            void* params, bool early) {
+  if (!early) {
+    return JF_CHECKED(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream,
+                      &params, nullptr);
+  }
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attribute.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config = {blocks, 1,          1, threads, 1, 1, unsigned(shared_bytes),
+                                 stream, &attribute, 1};
+  JF_CHECKED(cuLaunchKernelEx, &config, kernel, &params, nullptr);
 }
 
 }  // namespace jaxflash::cuda

@@ -33,7 +33,8 @@ CUtensorMap EncodeTensorMap(const TensorMapLayout& layout);
 
 void Fill(CUstream stream, CUdeviceptr address, uint8_t value, size_t bytes);
 
+// With `early`, the kernel may start before the last one has ended, and must wait for it itself.
 void Launch(CUstream stream, CUfunction kernel, unsigned blocks, unsigned threads, int shared_bytes,
-            void* params);
+            void* params, bool early);
 
 }  // namespace jaxflash::cuda

@@ -33,6 +33,7 @@ enum class Op : int64_t {
                        // address, element type, swizzle, L2 promotion, offset
   kFill = 11,          // address, byte value, bytes
   kLaunch = 12,        // kernel, blocks, threads
+  kLaunchEarly = 13,   // the same, for a kernel that waits for the one before it itself
 };
 
 void Require(bool holds, const char* what) {
@@ -125,7 +126,8 @@ class Interpreter {
       case Op::kFill:
         return FillBuffer();
       case Op::kLaunch:
-        return LaunchKernel();
+      case Op::kLaunchEarly:
+        return LaunchKernel(op == Op::kLaunchEarly);
       default:
         Require(false, "an instruction is unknown");
     }
@@ -186,14 +188,14 @@ class Interpreter {
     if (bytes > 0) Fill(stream_, address, value, bytes);
   }
 
-  void LaunchKernel() {
+  void LaunchKernel(bool early) {
     const int64_t threads = Pop(), blocks = Pop();
     const size_t index = Pop();
     Require(index < images_.size(), "no such kernel");
     Require(blocks <= INT32_MAX, "the grid is too large");
     const KernelImage& image = images_[index];
     Launch(stream_, LoadKernel(stream_, device_, image), blocks, threads, image.shared_bytes,
-           params_);
+           params_, early);
   }
 
   CUstream stream_;

@@ -73,7 +73,7 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   const bool has_large_scores = __syncthreads_or(is_large);
   auto& terms = *scratch.terms();
   if (threadIdx.x % 4 == 0) {
-    // Only a large maximum is sure to be the largest score; see update_lazily().
+    // Only a large maximum is sure to be the largest score; see OnlineSoftmax.
     const float log_sum_exp = stats.max + stats.log_sum;
     const float rest = is_large ? stats.log_sum : has_large_scores ? 0.f : log_sum_exp;
     terms.offset[row] = is_empty ? infinity() : rest * kLog2E;

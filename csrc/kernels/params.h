@@ -113,8 +113,9 @@ struct SplitScratch {
 struct SplitKeysParams {
   SplitScratch split;
   u32* work_counter;  // or null
-  int wanted_items;   // of about equal size, over all heads; 0 keeps sequences from mattering to
-                      // others
+  // A part is 1 / first_share of the work that is left over all heads, but at least 1 / least_share
+  // of the whole. Without shares, no sequence's parts depend on the others.
+  int first_share, least_share;
   int least_tiles, most_parts;
   int most_queries;  // of a sequence whose keys are split
   Problem problem;

@@ -11,6 +11,14 @@ constexpr float kLowest = -3.4028234663852886e38f;
 
 JF_INLINE float infinity() { return __int_as_float(0x7f800000); }
 
+// Every kernel begins with this. The next one's blocks may take their places as these end, which
+// saves some microseconds, but must then wait for all that this one writes.
+JF_INLINE void follow_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 JF_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -19,39 +19,33 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
 // The running softmax of a thread's two rows.
 template <class Element>
 struct OnlineSoftmax {
-  // FP8 has few small numbers, so its probabilities are made 2^8 times as large.
-  static constexpr int kLift = sizeof(Element) == 1 ? 8 : 0;
+  // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
+  // them within FP8's range, or else within float16's.
+  static constexpr int kLift = sizeof(Element) == 1 ? 7 : 0;
+  static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f;
 
   PerRow max = kLowest;  // a finite start keeps max - max at zero for a row that has seen no key
   PerRow sum = 0.f;      // of this thread's columns only, until finish()
   PerRow settled = 0.f;  // its older part, for exact elements
   PerRow shrink;         // what the last update asks of the output so far
 
-  // Replaces products with exp(score - max).
-  template <int kCols>
-  JF_INLINE void update(Fragment<kCols>& products, PerRow factor) {
-    exponentiate(products, raise_max(products, factor));
-  }
-
-  // The same, but `max` may fall behind by up to kSlack, which spares most steps the shuffles and
-  // the call to rescale(). It never does if a score may be large.
-  template <bool kMayLag, int kCols, class Rescale>
-  JF_INLINE void update_lazily(Fragment<kCols>& products, PerRow factor, Rescale rescale) {
-    constexpr float kSlack = 5.f;
+  // Replaces products with exp(score - max), and calls raised() if the output must shrink.
+  //
+  // With kMayLag, `max` may fall behind by up to kSlack, which spares most steps the shuffles and
+  // the shrinking. It never does if a score may be large.
+  template <bool kMayLag, int kCols, class Raised>
+  JF_INLINE void update(Fragment<kCols>& products, PerRow factor, Raised raised) {
     bool stays = kMayLag;
     JF_UNROLL for (int r = 0; r < 2; ++r)
-      stays &= fmaf(peak(products, r), factor[r], -max[r]) <= kSlack &
+      stays &= fmaf(upper_bound(products, r), factor[r], -max[r]) <= kSlack &
                fabsf(max[r]) <= kLargeScore - kSlack;
     Exponent exponent(factor, max);
-    if (!__all_sync(kAllLanes, stays)) {
+    shrink = 1.f;
+    if (!kMayLag || !__all_sync(kAllLanes, stays)) {
       exponent = raise_max(products, factor);
-      rescale();
+      raised();
     }
     exponentiate(products, exponent);
-  }
-
-  JF_INLINE bool shrinks() const {
-    return __any_sync(kAllLanes, fminf(shrink[0], shrink[1]) < 1.f);
   }
 
   // Adds the sink to the rows that have one, writes the rows' statistics, and gives the factors
@@ -92,6 +86,22 @@ struct OnlineSoftmax {
       if (products.half(i) == r) largest = fmaxf(largest, products[i]);
     }
     return largest;
+  }
+
+  // Positive floats are in the order of their bits, and from Hopper on, one instruction finds the
+  // largest of three integers. This gives the peak, or zero if that is more.
+  template <int kCols>
+  static JF_INLINE float upper_bound(const Fragment<kCols>& products, int r) {
+#if __CUDA_ARCH__ >= 900
+    int largest[2] = {};
+    JF_UNROLL for (int i = 2 * r; i < products.kSize; i += 4) {
+      int& own = largest[i / 4 % 2];
+      own = __vimax3_s32(own, __float_as_int(products[i]), __float_as_int(products[i + 1]));
+    }
+    return __int_as_float(greater(largest[0], largest[1]));
+#else
+    return peak(products, r);
+#endif
   }
 
   template <int kCols>

@@ -39,10 +39,26 @@ struct WholePiece {
   Piece piece;
   Span queries;  // that the sequence owns
   int query_start, query_length;
+};
 
-  JF_INLINE int parts(const SplitKeysParams& params, u32 part_tiles) const {
-    if (query_length > params.most_queries) return 1;
-    return lesser(greater(piece.key_tiles.size() / part_tiles, 1), params.most_parts);
+// Says into how many parts each tile's keys go. Early parts are large and late ones small, so that
+// there are few, and the blocks still end together.
+struct Divider {
+  const SplitKeysParams& params;
+  u64 all_steps, steps_left;  // over all heads
+  int packs;
+
+  // Rounding the size up and the count down keeps within KeySplits.most_partials.
+  JF_INLINE int next(const WholePiece& whole) {
+    const int tiles = whole.piece.key_tiles.size();
+    float size = params.least_tiles;
+    if (params.first_share) {
+      size = fmaxf(size, fmaxf(float(steps_left) / params.first_share,
+                               float(all_steps) / params.least_share));
+      steps_left -= u64(tiles) * packs;
+    }
+    if (whole.query_length > params.most_queries) return 1;
+    return lesser(greater(tiles / __float2uint_ru(size), 1), params.most_parts);
   }
 };
 
@@ -72,22 +88,21 @@ JF_INLINE void split_keys(const SplitKeysParams& params) {
   const Problem& problem = params.problem;
   const Pieces list = {params.split};
 
-  // Rounding this up and the parts down keeps the partial results within `wanted_items`.
-  u32 part_tiles = params.least_tiles;
-  if (params.wanted_items) {
-    u64 tiles[1] = {};
-    for_each_own_tile<Config>(problem,
-                              [&](WholePiece whole) { tiles[0] += whole.piece.key_tiles.size(); });
-    const u64 steps =
-        BlockSums<1, Config::kThreads>(tiles).total[0] * (problem.heads / Config::kPackedHeads);
-    const u64 share = (steps + params.wanted_items - 1) / params.wanted_items;
-    part_tiles = max(part_tiles, u32(min(share, u64(kMaxLength))));
+  Divider start = {params, 0, 0, problem.heads / Config::kPackedHeads};
+  if (params.first_share) {
+    u64 steps[1] = {};
+    for_each_own_tile<Config>(problem, [&](WholePiece whole) {
+      steps[0] += u64(whole.piece.key_tiles.size()) * start.packs;
+    });
+    const BlockSums<1, Config::kThreads> sums(steps);
+    start.all_steps = sums.total[0], start.steps_left = sums.total[0] - sums.before[0];
   }
 
+  Divider counting = start, listing = start;
   enum { kPieces, kPartials, kSplitQueries, kLists };
   u64 own[kLists] = {};
   for_each_own_tile<Config>(problem, [&](WholePiece whole) {
-    const int parts = whole.parts(params, part_tiles);
+    const int parts = counting.next(whole);
     own[kPieces] += parts;
     if (parts > 1) own[kPartials] += parts, own[kSplitQueries] += whole.queries.size();
   });
@@ -101,7 +116,7 @@ JF_INLINE void split_keys(const SplitKeysParams& params) {
   int split_queries = sums.before[kSplitQueries];
   for_each_own_tile<Config>(problem, [&](WholePiece whole) {
     Piece piece = whole.piece;
-    const int parts = whole.parts(params, part_tiles), tiles = piece.key_tiles.size();
+    const int parts = listing.next(whole), tiles = piece.key_tiles.size();
     for (int query = whole.queries.begin; parts > 1 && query < whole.queries.end; ++query) {
       list.split_query(split_queries++) = {
           piece.batch, whole.query_start + query,

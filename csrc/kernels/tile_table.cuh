@@ -44,7 +44,10 @@ struct TileWalk {
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
 #pragma unroll 1
-      for (int word = words.begin; word < words.end; ++word) total += __popc(at(head, word).any);
+      for (int word = words.begin; word < words.end; ++word) {
+        const Span own = tiles.overlap({32 * word, 32 * word + 32});
+        total += __popc(at(head, word).any >> (own.begin & 31) << (32 - own.size()));
+      }
     }
     return total;
   }

@@ -96,7 +96,7 @@ def _begin(
     if outcome:
         arguments.append(terms.split(outcome.d_out, count))
         types.append(replace(types[1].d_out, shape=arguments[-1].shape, dtype=arguments[-1].dtype))
-    launches = LaunchList(types)
+    launches = LaunchList(types, request.card.starts_early)
     buffers = launches.arguments[0]
     buffers = buffers._replace(value=buffers.value or buffers.key)
     return Call(launches, buffers, request, output_dtype(query.dtype)), arguments

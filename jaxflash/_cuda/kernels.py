@@ -47,7 +47,8 @@ def cache(call: Call) -> Config:
     return dict(
         Cached=cached,
         kPageSize=call.variant.page_size,
-        kIsBatchInvariant=call.request.is_batch_invariant,
+        # Whether it does depends on a warp's other rows.
+        kMaxMayLag=not (call.request.is_batch_invariant or call.features.is_exact),
     )
 
 

@@ -35,6 +35,7 @@ class Op(enum.IntEnum):
     SET_TENSOR_MAP = 10
     FILL = 11
     LAUNCH = 12
+    LAUNCH_EARLY = 13
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,8 @@ def _set_param(value: Any, end: int) -> tuple[int, int, Expression]:
 class LaunchList:
     """One custom call. `arguments` has the structure of `types`, a pytree."""
 
-    def __init__(self, types: Any) -> None:
+    def __init__(self, types: Any, starts_early: bool) -> None:
+        self.starts_early = starts_early
         self.buffers: list[Buffer] = []
         self.statements: list[Expression] = []
         self.kernels: list[tuple[Kernel, dict[str, int]]] = []
@@ -181,7 +183,8 @@ class LaunchList:
             offsets[name], size, statement = _set_param(value, end)
             self.statements.append(statement)
             end = offsets[name] + size
-        self.statements.append(apply(Op.LAUNCH, len(self.kernels), blocks, kernel.threads))
+        op = Op.LAUNCH_EARLY if self.starts_early and self.kernels else Op.LAUNCH
+        self.statements.append(apply(op, len(self.kernels), blocks, kernel.threads))
         self.kernels.append((kernel, offsets))
 
     def attributes(self, architecture: str) -> dict[str, Any]:

@@ -35,11 +35,11 @@ class Pieces:
         results = split_slots * splits.most_parts * queries
         more_pieces = sizes.batch * split_slots * (splits.most_parts - 1)
         more_items: Value = call.batch * _packs(call, tiling) * (more_pieces // sizes.batch)
-        if splits.wanted_items:
-            pool = splits.wanted_items * tiling.packed_heads * queries
+        if splits.first_share:
+            pool = splits.most_partials * tiling.packed_heads * queries
             share = ceil_div(pool * call.request.partition.devices, sizes.batch * sizes.heads)
-            results, more_pieces = min(results, share), min(more_pieces, splits.wanted_items)
-            more_items = apply(Op.MINIMUM, more_items, splits.wanted_items)
+            results, more_pieces = min(results, share), min(more_pieces, splits.most_partials)
+            more_items = apply(Op.MINIMUM, more_items, splits.most_partials)
         split_queries = sizes.batch * sizes.query_length
         is_mixed = sequences > 1 or sizes.query_length > tiling.tile_queries
         scratch: Params = dict(

@@ -59,6 +59,7 @@ def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
         ),
         f'extern "C" __global__ void __launch_bounds__({kernel.threads}, 1)',
         f"{kernel.name}(const __grid_constant__ {kernel.params_type} params) {{",
+        "  follow_last_kernel();",
         f"  {kernel.function}<Config>(params);",
         "}",
     ]

@@ -9,7 +9,6 @@ from jaxflash._plan.request import Bias, Request
 from jaxflash._values import MAX_SHIFT, ceil_div
 
 _FEW_QUERIES = 16
-_ITEMS_FOR_A_MULTIPROCESSOR = 8  # so that the last ones leave few idle
 _LEAST_KEYS, _MOST_PARTS = 256, 256
 # Fixed parts may not grow with the batch, so there are fewer, and only for the shortest queries.
 _FIXED_KEYS, _FIXED_PARTS, _FIXED_QUERIES = 512, 16, 4
@@ -49,9 +48,11 @@ def key_splits(request: Request, tiling: Tiling) -> KeySplits | None:
 def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     sizes, variant, blocks = request.sizes, request.variant, request.card.multiprocessors
     if variant.num_splits:
-        return KeySplits(0, 1, variant.num_splits, sizes.query_length)
+        return KeySplits(0, 0, 1, variant.num_splits, sizes.query_length)
     if variant.reproducible:
-        splits = KeySplits(0, ceil_div(_FIXED_KEYS, tiling.tile_kv), _FIXED_PARTS, _FIXED_QUERIES)
+        splits = KeySplits(
+            0, 0, ceil_div(_FIXED_KEYS, tiling.tile_kv), _FIXED_PARTS, _FIXED_QUERIES
+        )
         return splits if _may_decode(request) or sizes.query_length <= _FIXED_QUERIES else None
     tiles = sizes.batch * sizes.heads // tiling.packed_heads
     tiles *= ceil_div(sizes.query_length, tiling.tile_queries)
@@ -60,6 +61,7 @@ def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     is_few = _may_decode(request) or sizes.query_length <= _FEW_QUERIES
     if not (_may_decode(request) or (is_wide and (is_few or is_scarce))):
         return None
-    items = blocks * (_ITEMS_FOR_A_MULTIPROCESSOR if is_few else 2)
     least_tiles = ceil_div(_LEAST_KEYS, tiling.tile_kv)
-    return KeySplits(items, least_tiles, _MOST_PARTS, sizes.query_length)
+    return KeySplits(
+        2 * blocks, blocks * (16 if is_few else 2), least_tiles, _MOST_PARTS, sizes.query_length
+    )

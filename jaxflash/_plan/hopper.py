@@ -35,10 +35,10 @@ class _QueryTiling(_HopperTiling):
     key_arrivals: int
     value_arrivals: int
     channel_parts: int  # groups that divide the output of the same 64 rows
+    has_converting_group: bool
     loader_registers: int
     run_rows: int  # that the copy engine takes from one page; 0 leaves them to the lanes
     run_channels: int  # of the output, that one FP8 product takes
-    turns: int = 1
 
     @property
     def key_box_rows(self) -> int:
@@ -79,6 +79,11 @@ def _stage_bytes(request: Request, tile_q: int, tile_kv: int, is_backward: bool)
     return _Stages(tile_q * (key_row + is_backward * value_row), *(tile_kv * row for row in rows))
 
 
+def _run_channels(channels: int) -> int:
+    """Two runs are in flight, and together take no more registers than the scores."""
+    return channels if channels <= 128 else max(n for n in range(8, 65, 8) if channels % n == 0)
+
+
 def _query_tiling(
     request: Request, tile_q: int, tile_kv: int, choices: list[_Stages], is_backward: bool = False
 ) -> _QueryTiling:
@@ -91,18 +96,29 @@ def _query_tiling(
         fewer = 64 if 64 < tile_kv < 128 else tile_kv // 2
         return _query_tiling(request, tile_q, fewer, choices, is_backward)
     parts, run = ceil_div(request.sizes.value_dim, 256), math.gcd(page_size, tile_kv)
+    has_converting_group = features.has_fp8_keys and tile_q < 192
     return _QueryTiling(
         tile_q,
         tile_kv,
-        128 * (1 + features.has_fp8_keys) + 2 * tile_q * parts,
+        128 * (1 + has_converting_group) + 2 * tile_q * parts,
         _SHARED_BYTES,
         *stages,
         channel_parts=parts,
+        has_converting_group=has_converting_group,
         loader_registers=40 if features.has_pattern or run % 8 else 24,
         run_rows=run if run % 8 == 0 else 0,
-        run_channels=max(n for n in range(8, 65, 8) if request.sizes.value_dim % n == 0),
+        run_channels=_run_channels(request.sizes.value_dim),
         packed_heads=1 if is_backward else decoding.packed_heads(request, tile_q),
     )
+
+
+def _padded(request: Request, tile_q: int) -> int:
+    return tile_q * ceil_div(request.sizes.query_length, tile_q)
+
+
+def _suits_three_groups(request: Request) -> bool:
+    """They are about an eighth faster than two, but pad short sequences more."""
+    return _padded(request, 192) <= 1.13 * _padded(request, 128) and not request.is_batch_invariant
 
 
 def _forward_tiles(request: Request) -> tuple[int, int]:
@@ -110,13 +126,16 @@ def _forward_tiles(request: Request) -> tuple[int, int]:
     sizes, features, widest = request.sizes, request.features, request.widest
     if features.terms > 1:
         return 128, 128 if widest <= 64 and features.count <= 1 else 64
-    # Three groups are about an eighth faster than two, but pad short sequences more.
-    padded = {tile: tile * ceil_div(sizes.query_length, tile) for tile in (128, 192, 256)}
     # Adding a bias leaves two groups waiting on their own instructions, which four groups hide.
     only_bias = features.count == 1 and features.bias_bytes == 2
-    if widest <= 64 and only_bias and not request.variant.is_banded and padded[256] == padded[128]:
+    if (
+        widest <= 64
+        and only_bias
+        and not request.variant.is_banded
+        and _padded(request, 256) == _padded(request, 128)
+    ):
         return 256, 64
-    if widest <= 96 and features.count == 0 and padded[192] <= 1.13 * padded[128]:
+    if widest <= 96 and features.count == 0 and _suits_three_groups(request):
         return 192, 128 if widest <= 64 else 96
     if sizes.value_dim <= 128 and sizes.head_dim <= 192 and features.count <= 3:
         return 128, 128
@@ -130,13 +149,18 @@ def _cache_tiles(request: Request) -> tuple[int, int]:
     sizes, features = request.sizes, request.features
     tile_q = 64 if request.widest > 256 or decoding.fits(request, 64) else 128
     if features.has_fp8_query:
+        is_light = (
+            request.widest <= 128 and features.count == 0 and request.variant.page_size % 8 == 0
+        )
+        if is_light and tile_q == 128 and _suits_three_groups(request):
+            return 192, 128
         return tile_q, 128 if features.count <= (2 if sizes.value_dim <= 128 else 0) else 64
     most_features = 1 if features.has_fp8_keys else 2
     return tile_q, 128 if sizes.value_dim <= 128 and features.count <= most_features else 64
 
 
-def _forward_stages(request: Request, tile_q: int) -> list[_Stages]:
-    """From the most down. Few queries wait for memory rather than for the tensor cores."""
+def _forward_stages(request: Request) -> list[_Stages]:
+    """From the most down."""
     features = request.features
     if features.has_fp8_query:
         return [_Stages(*x) for x in ((2, 3, 3, 0, 3), (2, 2, 2, 0, 2), (1, 2, 2, 0, 2))]
@@ -144,8 +168,7 @@ def _forward_stages(request: Request, tile_q: int) -> list[_Stages]:
     if request.variant.value_dim:  # a key tile stays for two steps
         counts = (3,) if features.has_fp8_keys else (6, 5, 4)
         return [_Stages(1, keys, 0, n) for keys in counts for n in arrivals]
-    counts = (4, 3, 2) if tile_q == 64 and not features.has_fp8_keys else (2,)
-    return [_Stages(q, keys, keys, n, n) for keys in counts for n in arrivals for q in (2, 1)]
+    return [_Stages(q, 2, 2, n, n) for n in arrivals for q in (2, 1)]
 
 
 def forward(request: Request) -> ForwardPlan:
@@ -153,7 +176,7 @@ def forward(request: Request) -> ForwardPlan:
     is_decoding = features.terms == 1 and decoding.fits(request, 64)
     reads_cache = variant.page_size or features.has_fp8_keys or is_decoding
     tile_q, tile_kv = _cache_tiles(request) if reads_cache else _forward_tiles(request)
-    tiling = _query_tiling(request, tile_q, tile_kv, _forward_stages(request, tile_q))
+    tiling = _query_tiling(request, tile_q, tile_kv, _forward_stages(request))
     key_splits = decoding.key_splits(request, tiling)
     # Tiles that count from the end leave the partial one first: under a causal mask, the cheapest.
     is_fixed = variant.is_ragged or features.has_pattern or features.bias is not Bias.NONE

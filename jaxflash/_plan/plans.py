@@ -1,5 +1,6 @@
 """What a plan holds, for either kernel family."""
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -30,10 +31,16 @@ class Tiling:
 class KeySplits(NamedTuple):
     """How split_keys.cuh divides a forward's keys. The fields are those of SplitKeysParams."""
 
-    wanted_items: int
+    first_share: int
+    least_share: int
     least_tiles: int
     most_parts: int
     most_queries: int
+
+    @property
+    def most_partials(self) -> int:
+        """Over all heads, where the parts follow the work: the integral of 1 / part size."""
+        return math.ceil(self.first_share * (1 + math.log(self.least_share / self.first_share))) + 1
 
 
 @dataclass(frozen=True)

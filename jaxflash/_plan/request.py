@@ -18,6 +18,11 @@ class Card(NamedTuple):
     runs_hopper_kernels: bool
 
     @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can start while the last one ends; see follow_last_kernel in ptx.cuh."""
+        return self.capability >= 90
+
+    @property
     def architecture(self) -> str:
         """As NVRTC names it. Hopper's own instructions need the suffix."""
         return f"sm_{self.capability}{'a' if self.capability == 90 else ''}"

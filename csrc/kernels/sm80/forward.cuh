@@ -15,8 +15,6 @@ JF_INLINE void forward(const ForwardParams& params) {
   using Stream = QueryStream<Config, kFirst, kChannels>;
   using Queries = typename Stream::template Queries<Config::kHeadDim>;
   constexpr int kBands = Stream::kBands;
-  // Whether a maximum lags depends on the warp's other rows.
-  constexpr bool kMayLag = !Element::kIsExact && !Config::kIsBatchInvariant;
   struct Shared {
     Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
     Stream keys;
@@ -37,7 +35,7 @@ JF_INLINE void forward(const ForwardParams& params) {
       const BandScorer<Config, false, kTileKv> scorer(
           params.problem, work.example, work.head, work.scales(params.problem, first_row), note,
           {first_row, note.tile() * kTileKv}, scores[band]);
-      softmax[band].template update_lazily<kMayLag>(scores[band], scorer.factor(), [&] {
+      softmax[band].template update<Config::kMaxMayLag>(scores[band], scorer.factor(), [&] {
         out[band].scale(softmax[band].shrink);
         if (Element::kIsExact) settled[band].scale(softmax[band].shrink);
       });

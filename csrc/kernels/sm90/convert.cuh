@@ -52,21 +52,25 @@ JF_INLINE void convert(MatrixTile<Float8, kChannels, kKeyCols>& to,
   const u32 source = shared_address(from.at(matrix, row, 0, 16 * warp));
   const u32 target =
       shared_address(to.bands[0][channel / 8]) + matrix / 2 * to.kMatrixBytes + channel % 8 * 16;
-  JF_UNROLL for (int first = 0; first < kPieces; first += kGroupWarps) {
-    if (first + kGroupWarps > kPieces && first + warp >= kPieces) break;
-    const u32 start = (source ^ first % 8 * 16) + first / 8 * from.kPanelBytes;
-    u32 pairs[2][4];
-    load_matrices<true>(pairs[0], start);
-    JF_UNROLL for (int n = 0; n < kKeys / 32; ++n) {
-      if (n + 1 < kKeys / 32)
-        load_matrices<true>(pairs[(n + 1) % 2], start + (n + 1) * 32 * kPanelRowBytes);
-      u32 parted[4];
-      JF_UNROLL for (int m = 0; m < 4; ++m) {
-        parted[m] = __byte_perm(pairs[n % 2][m & 2], pairs[n % 2][m | 1],
-                                m % 2 ? second_picks : first_picks);
-      }
-      store_matrices<4>(target + 2 * first * to.kBandBytes + 2 * n * to.kMatrixBytes, parted);
+  // Several loads are in flight, since the products keep shared memory busy.
+  constexpr int kAhead = 1;
+  constexpr int kSteps = kKeys / 32, kBlocks = ceil_div(kPieces, kGroupWarps) * kSteps;
+  u32 pairs[kAhead + 1][4];
+  JF_UNROLL for (int block = -kAhead; block < kBlocks; ++block) {
+    if (const int next = block + kAhead, piece = next / kSteps * kGroupWarps; next < kBlocks) {
+      load_matrices<true>(pairs[next % (kAhead + 1)], (source ^ piece % 8 * 16) +
+                                                          piece / 8 * from.kPanelBytes +
+                                                          next % kSteps * 32 * kPanelRowBytes);
     }
+    if (block < 0) continue;
+    const int piece = block / kSteps * kGroupWarps;
+    if (piece + kGroupWarps > kPieces && piece + warp >= kPieces) break;
+    const auto& own = pairs[block % (kAhead + 1)];
+    u32 parted[4];
+    JF_UNROLL for (int m = 0; m < 4; ++m)
+      parted[m] = __byte_perm(own[m & 2], own[m | 1], m % 2 ? second_picks : first_picks);
+    store_matrices<4>(target + 2 * piece * to.kBandBytes + block % kSteps * 2 * to.kMatrixBytes,
+                      parted);
   }
 }
 

@@ -23,23 +23,15 @@ template <class Config>
 struct ForwardConsumer {
   using Group = ForwardGroup<Config>;
   static constexpr bool kLoadsValues = Group::Shared::kLoadsValues;
-  static constexpr bool kIsFp8 = sizeof(typename Config::Element) == 1;
   static constexpr bool kDivides = Config::kThreads > 384 && Group::kChannels > 192;
   Group group;
-  Fragment<Group::kChannels> recent;
-  PerRow shrink;
 
   // Values trail the scores by one step.
   JF_INLINE void start_values() {
     auto& shared = group.shared;
     const u32 step = group.step - 1;
-    if constexpr (kIsFp8) {
-      shared.v_ring.wait(step);
-      shrink = group.softmax.shrink;
-      start_product<Config::kTileKv / 2, kOverwrite>(recent, group.probs,
-                                                     shared.values(step).summed_along_columns(0));
-    } else if constexpr (kLoadsValues) {
-      shared.v_ring.wait(step);
+    if constexpr (kLoadsValues) {
+      shared.await_values(step);
       start_product<Config::kTileKv, kAdd, kDivides>(group.out, group.probs,
                                                      shared.values(step).summed_along_rows());
     } else {
@@ -50,14 +42,9 @@ struct ForwardConsumer {
   }
 
   JF_INLINE void await_values() {
-    if constexpr (kIsFp8) {
-      await_products<0>(recent, group.probs);
-    } else {
-      await_products<0>(group.out, group.probs);
-    }
+    await_products<0>(group.out, group.probs);
     kLoadsValues ? group.shared.v_ring.release(group.step - 1)
                  : group.shared.k_ring.release(group.step - 1);
-    if constexpr (kIsFp8) group.out.scale_and_add(shrink, recent, 0);
   }
 
   JF_INLINE void start_both() {
@@ -83,9 +70,7 @@ struct ForwardConsumer {
         group.template absorb_scores<1>();
         await_values();
         group.probs.pack(group.scores);
-        // Testing first pays only where the output is much wider than the scores.
-        if (!kIsFp8 && (Group::kChannels <= 2 * Config::kTileKv || group.softmax.shrinks()))
-          group.out.scale(group.softmax.shrink);
+        if (group.shrinks) group.out.scale(group.softmax.shrink);
       }
       ++group.round;
       if (!group.begin_work()) break;

@@ -1,10 +1,9 @@
-// Hopper forward pass with FP8 products. Its loads and barriers are those of forward.cuh, and the
-// converting group transposes the values.
+// Hopper forward pass with FP8 products. Its loads and barriers are those of forward.cuh, but the
+// values must be transposed on their way.
 //
 // FP8 products keep only about 14 bits of a sum, so after some thousands of keys they would drop
 // whole terms. Each tile's probs * v therefore starts from zero, and the instruction that rescales
 // the output adds it. Its registers are those of the scores, so a group's own steps do not overlap.
-// The groups take turns instead.
 #pragma once
 
 #include "sm90/forward_group.cuh"
@@ -21,10 +20,8 @@ JF_INLINE void add_values(Group& group) {
   };
   Fragment<kWidth> sums[2];
   group.shared.v_ring.wait(group.step);
-  if (Group::kTurns == 2) group.turns.wait();
   JF_UNROLL for (int run = 0; run < lesser(kRuns, 2); ++run)
     start_product<kDepth, kOverwrite>(sums[run], group.probs, values(run));
-  if (Group::kTurns == 2 && kRuns <= 2) group.turns.pass();
   JF_UNROLL for (int run = 0; run < kRuns; ++run) {
     if (run + 1 < kRuns) {
       await_products<1>(sums[run % 2]);
@@ -34,24 +31,32 @@ JF_INLINE void add_values(Group& group) {
     }
     group.out.scale_and_add(group.softmax.shrink, sums[run % 2], run * kWidth);
     if (run + 2 < kRuns) start_product<kDepth, kReuse>(sums[run % 2], group.probs, values(run + 2));
-    if (Group::kTurns == 2 && run + 3 == kRuns) group.turns.pass();
+  }
+}
+
+// Three groups leave no registers for a converting one. They transpose in turn instead, a step
+// ahead, while they wait for their scores.
+template <class Group>
+JF_INLINE void transpose_in_turn(Group& group, bool is_first) {
+  const u32 end = group.step + 1 + !group.note.is_last();
+#pragma unroll 1
+  for (u32 step = group.step + !is_first; step != end; ++step) {
+    if (step % Group::Shared::kGroups == group.turns.group)
+      group.shared.v_ring.convert(group.shared.v, step, group.warp % kGroupWarps);
   }
 }
 
 template <class Config>
 JF_INLINE void consume_fp8(ForwardGroup<Config> group) {
-  constexpr int kTurns = Config::kTurns;
-  if (kTurns) group.turns.start();
   while (group.begin_work()) {
     group.out.clear();
+    const u32 first_step = group.step;
 #pragma unroll 1
     do {
       group.await_keys();
       group.start_scores();
-      group.template absorb_scores<0>([&] {
-        if (kTurns == 1) group.turns.wait();
-      });
-      if (kTurns == 1) group.turns.pass();
+      if (!Config::kHasConvertingGroup) transpose_in_turn(group, group.step == first_step);
+      group.template absorb_scores<0>();
       group.probs.pack(group.scores);
       add_values<Config::kRunChannels>(group);
       ++group.step;

@@ -12,7 +12,6 @@ struct ForwardGroup {
   using Shared = QueryShared<Config>;
   static constexpr int kTileKv = Config::kTileKv, kParts = Config::kChannelParts;
   static constexpr int kChannels = Config::kValueDim / kParts;
-  static constexpr int kTurns = Config::kTurns;
 
   const ForwardParams& params;
   Shared& shared;
@@ -22,6 +21,7 @@ struct ForwardGroup {
   u32 round = 0;  // work items begun before the present one
   u32 step = 0;   // key tiles begun before the present one
   TileNote note;
+  bool shrinks;  // the output so far, by softmax.shrink
   PerRow scale;
   OnlineSoftmax<Element> softmax;
   Fragment<kTileKv> scores;
@@ -40,7 +40,7 @@ struct ForwardGroup {
   }
 
   JF_INLINE void await_keys() {
-    shared.k_ring.wait(step);
+    shared.await_keys(step);
     note = {uniform(shared.note(step).bits)};
   }
 
@@ -51,9 +51,9 @@ struct ForwardGroup {
         shared.keys(step).summed_along_columns());
   }
 
-  // Leaves exp(score - max) in `scores`. arrived() runs as soon as the products are complete.
-  template <int kInFlight, class Arrived>
-  JF_INLINE void absorb_scores(Arrived arrived) {
+  // Leaves exp(score - max) in `scores`.
+  template <int kInFlight>
+  JF_INLINE void absorb_scores() {
     const auto& work = shared.work[round];
     Scorer<Config, false, kTileKv> scorer(params.problem, scale, note);
     scorer.prepare(work.example, work.head,
@@ -61,17 +61,13 @@ struct ForwardGroup {
     await_products<kInFlight>(scores);
     if (Shared::kLoadsValues) shared.k_ring.release(step);
     shared.q_ring.release(round, note.is_last());
-    arrived();
     scorer.to_scores(scores, shared.bias.template read<false, kTileKv>(shared.bias_ring, step,
                                                                        {row_in_tile(), 0}));
     shared.bias.release(shared.bias_ring, step);
-    softmax.update(scores, scorer.factor());
+    shrinks = false;
+    softmax.template update<Config::kMaxMayLag>(scores, scorer.factor(), [&] { shrinks = true; });
     scorer.drop(scores);
     pin(scores);
-  }
-  template <int kInFlight>
-  JF_INLINE void absorb_scores() {
-    absorb_scores<kInFlight>([] {});
   }
 
   // The two halves of the previous item's epilogue: the first may run under its last product.

@@ -30,7 +30,7 @@ JF_INLINE void load_runs(PanelTile<kRows, kCols> (&stages)[kStages], TokenRing<k
 }
 
 // For runs that are too short for the copy engine. In a whole warp, eight lanes take each row of a
-// panel. `pages` counts 16-bit columns.
+// panel. `pages` counts 16-bit columns. The tensor cores need a fence before they read the tile.
 template <int kRows, int kCols, class Pages, class Acquire>
 JF_INLINE void gather_rows(PanelTile<kRows, kCols>& to, Barrier& full, const Pages& pages,
                            int first_key, Acquire acquire) {
@@ -47,7 +47,7 @@ JF_INLINE void gather_rows(PanelTile<kRows, kCols>& to, Barrier& full, const Pag
   for (int first = 0; first < kRows; first += 32) {
     const int own = next;
     if (first + 32 < kRows) next = look_up(first + 32);
-#pragma unroll 2
+#pragma unroll 4
     for (int row = 0; row < lesser(32, kRows - first); row += 4) {
       const int cache_row = __shfl_sync(kAllLanes, own, row + own_row);
       const auto* const start = cache.at(greater(cache_row, 0), 0);
@@ -59,8 +59,7 @@ JF_INLINE void gather_rows(PanelTile<kRows, kCols>& to, Barrier& full, const Pag
       place = place + 4 * kPanelRowBytes ^ 4 * 16;  // four rows on, in the swizzle too
     }
   }
-  await_own_copies();
-  fence_for_async_reads();
+  full.await_copies_too();
   full.arrive_as_warp();
 }
 

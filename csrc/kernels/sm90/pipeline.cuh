@@ -69,6 +69,11 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
+  // Keeps the phase open until this thread's start_copy() calls so far are complete.
+  JF_INLINE void await_copies_too() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
   // One arrival for the whole warp, after all its lanes' reads and writes.
   JF_INLINE void arrive_as_warp() {
     __syncwarp();

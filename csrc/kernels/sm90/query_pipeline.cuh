@@ -12,7 +12,7 @@ struct QueryProducer {
   using Work = QueryItem<Config>;
   static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
 
-  static constexpr bool kGathers = Config::kPageSize > 0 && Config::kRunRows == 0;
+  static constexpr bool kGathers = Shared::kGathers;
   static constexpr bool kIsBackward = requires(Params params) { params.d_out; };
 
   const Params& params;
@@ -114,34 +114,22 @@ struct QueryProducer {
   }
 };
 
-template <class Element, class Room, class Rings>
-JF_INLINE void convert_step(Room& room, Rings& ring, u32 step, int warp) {
-  ring.arrived.wait(step);
-  Barrier& full = ring.acquire(step);
-  convert<Element>(room.ready[ring.stage(step)], room.arrived[ring.arrived.stage(step)], warp);
-  fence_for_async_reads();
-  full.arrive_as_warp();
-  ring.arrived.empty[ring.arrived.stage(step)].arrive(lane_index() == 0);
-}
-
 template <class Config, class Shared>
 JF_INLINE void convert_all(Shared& shared, int warp) {
-  using Element = typename Config::Element;
   u32 step = 0;
   shared.work.template for_each<true>([&](const auto& work) {
 #pragma unroll 1
     for (const u32 end = step + uniform(greater(work.steps, 1)); step != end; ++step) {
-      if constexpr (Config::kKeyArrivals > 0)
-        convert_step<Element>(shared.k, shared.k_ring, step, warp);
-      if constexpr (Config::kValueArrivals > 0)
-        convert_step<Element>(shared.v, shared.v_ring, step, warp);
+      if constexpr (Config::kKeyArrivals > 0) shared.k_ring.convert(shared.k, step, warp);
+      if constexpr (Shared::kLoadsValues) shared.v_ring.convert(shared.v, step, warp);
     }
   });
 }
 
 template <class Config, class Shared, class Params, class Consume>
 JF_INLINE void keep_queries(const Params& params, Consume consume) {
-  static_assert(Config::kThreads == kGroupThreads * (1 + Shared::kConverts + Shared::kGroups));
+  static_assert(Config::kThreads ==
+                kGroupThreads * (1 + Config::kHasConvertingGroup + Shared::kGroups));
   const auto produce = [&](Shared& shared, int warp) {
     const QueryProducer<Config, Shared, Params> producer = {params, shared};
     if (!(producer.kGathers && warp < 2) && !elect_one()) return;
@@ -151,7 +139,7 @@ JF_INLINE void keep_queries(const Params& params, Consume consume) {
     if (warp == 3) producer.load_bias();
   };
   constexpr int kRegisters = Config::kLoaderRegisters;
-  if constexpr (Shared::kConverts) {
+  if constexpr (Config::kHasConvertingGroup) {
     divide_roles<Config, Shared, kRegisters>(
         produce, consume, [](Shared& shared, int warp) { convert_all<Config>(shared, warp); });
   } else {

@@ -51,8 +51,8 @@ struct QueryItem : QueryWork<Config> {
 };
 
 // Keys or values on their way to the products. With kArrivals, they land as FP8 in stages of that
-// kind, and the converting group fills the others.
-template <class Tile, int kStages, class Arrival, int kArrivals>
+// kind, and a warpgroup fills the others.
+template <class Element, class Tile, int kStages, class Arrival, int kArrivals>
 struct Feed {
   struct Room {
     Tile ready[kStages];
@@ -69,12 +69,23 @@ struct Feed {
       Ring<kStages>::init(groups, kGroupWarps);
       arrived.init(kGroupWarps);
     }
+
+    // By each warp of one group.
+    JF_INLINE void convert(Room& room, u32 step, int warp) {
+      arrived.wait(step);
+      Barrier& full = this->acquire(step);
+      sm90::convert<Element>(room.ready[this->stage(step)], room.arrived[arrived.stage(step)],
+                             warp);
+      fence_for_async_reads();
+      full.arrive_as_warp();
+      arrived.empty[arrived.stage(step)].arrive(lane_index() == 0);
+    }
     JF_INLINE auto& landing() { return arrived; }
   };
 };
 
-template <class Tile, int kStages, class Arrival>
-struct Feed<Tile, kStages, Arrival, 0> {
+template <class Element, class Tile, int kStages, class Arrival>
+struct Feed<Element, Tile, kStages, Arrival, 0> {
   struct Room {
     Tile ready[kStages];
 
@@ -85,8 +96,8 @@ struct Feed<Tile, kStages, Arrival, 0> {
   };
 };
 
-template <class Tile, class Arrival>
-struct Feed<Tile, 0, Arrival, 0> {
+template <class Element, class Tile, class Arrival>
+struct Feed<Element, Tile, 0, Arrival, 0> {
   struct Room {};
   using Rings = Ring<1>;
 };
@@ -99,13 +110,14 @@ struct QueryShared {
   // Without stages of their own, values are read from the keys'.
   static constexpr bool kLoadsValues = Config::kValueStages > 0;
 
-  using Keys = Feed<KeyTile<Config, kTileKv>, Config::kKeyStages,
+  using Keys = Feed<Element, KeyTile<Config, kTileKv>, Config::kKeyStages,
                     PanelTile<kTileKv, Config::kHeadDim / 2>, Config::kKeyArrivals>;
   using Values =
-      Feed<Choose<sizeof(Element) == 1, TransposedValues<kTileKv, Config::kValueDim>,
+      Feed<Element,
+           Choose<sizeof(Element) == 1, TransposedValues<kTileKv, Config::kValueDim>,
                   ValueTile<Config, kTileKv>>,
            Config::kValueStages, PanelTile<kTileKv, Config::kValueDim / 2>, Config::kValueArrivals>;
-  static constexpr bool kConverts = Config::kKeyArrivals + Config::kValueArrivals > 0;
+  static constexpr bool kGathers = Config::kPageSize > 0 && Config::kRunRows == 0;
 
   KeyTile<Config, Config::kTileQ> q[Config::kQueryStages];
   typename Keys::Room k;
@@ -124,10 +136,19 @@ struct QueryShared {
     k_ring.init(kGroups);
     v_ring.init(kGroups);
     if (bias.kIsPresent) bias_ring.init(kGroups * kGroupWarps);
-    work.init((kGroups + kConverts) * kGroupWarps + 1 + kLoadsValues + bias.kIsPresent);
+    work.init((kGroups + Config::kHasConvertingGroup) * kGroupWarps + 1 + kLoadsValues +
+              bias.kIsPresent);
   }
 
   JF_INLINE TileNote& note(u32 step) { return notes[step % (sizeof notes / sizeof(TileNote))]; }
+  JF_INLINE void await_keys(u32 step) {
+    k_ring.wait(step);
+    if (kGathers && Config::kKeyArrivals == 0) fence_for_async_reads();
+  }
+  JF_INLINE void await_values(u32 step) {
+    v_ring.wait(step);
+    if (kGathers && Config::kValueArrivals == 0) fence_for_async_reads();
+  }
   JF_INLINE const auto& keys(u32 step) const { return k.ready[k_ring.stage(step)]; }
   JF_INLINE const auto& values(u32 step) const { return v.ready[v_ring.stage(step)]; }
 };
