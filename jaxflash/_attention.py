@@ -1,5 +1,6 @@
 """The entry point for dense batches."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -33,6 +34,7 @@ def dot_product_attention(
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     dropout_broadcast: bool = False,
@@ -48,7 +50,7 @@ def dot_product_attention(
 
         cap(scale * query[i] . key[j]) + bias[i, j] - slope * |p - j|
 
-    It counts only if every mask that is given lets it.
+    `score_mod` may then change it. It counts only if every mask that is given lets it.
 
     Args:
       query: (batch, query length, heads, dim); the batch axis is optional. float16, bfloat16 or
@@ -78,6 +80,8 @@ def dot_product_attention(
       logits_soft_cap: c in cap(x) = c * tanh(x / c). Static.
       alibi_slopes: (heads,). They have a gradient.
       sinks: (heads,). One more logit in each row's softmax, with no value. They have a gradient.
+      score_mod: maps (score, batch, head, p, j) to a new score, in `jax.numpy` on scalars. It may
+        index arrays that it closes over, and those of floats have gradients. -inf hides a score.
       dropout_rate: the share of probabilities that become 0; the rest grow to match. Static.
       dropout_rng: a random key. It gives the same pattern on every device.
       dropout_broadcast: use one pattern for all examples and heads. Static.
@@ -125,6 +129,7 @@ def dot_product_attention(
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        score_mod=score_mod,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         dropout_broadcast=dropout_broadcast,

@@ -1,5 +1,6 @@
 """Turns checked options into the operands of one call, and picks its route."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxflash import (
     _sharding,
     _tangents,
 )
+from jaxflash._functions.program import MAX_ARRAYS, Program, Traced
 from jaxflash._operands import Operands, Sides
 from jaxflash._options import Options, StaticOptions
 from jaxflash._tiled import passes
@@ -67,7 +69,7 @@ def assemble(
     layout = Variant(heads_first, value_dim=static.value_dim)
     sizes = Sizes.of(layout, *arrays)
     if 0 in (sizes.batch, sizes.heads, sizes.query_length, sizes.key_length):
-        options = options._replace(mask=None, bias=None)
+        options = options._replace(mask=None, bias=None, score_function=None)
     if sizes.key_length == 0:  # one key past the length lets the kernels write sinks' residuals
         widths = [(0, int(axis == 4 + layout.length_axis)) for axis in range(4)]
         keys = keys._replace(rows=keys.rows.at[-1].set(1) if is_packed else 1)
@@ -76,8 +78,9 @@ def assemble(
     offset = options.query_offset
     offset = keys.lengths - queries.lengths if offset is None else offset.reshape(-1)
     first_new = keys.lengths - queries.lengths if static.page_size else None
-    mask = _patterns.split(options.mask, offset, first_new)
     examples = queries.lengths.size if is_packed else sizes.batch
+    mask = _patterns.split(options.mask, offset, first_new, (examples, sizes.heads))
+    score_function, mask_functions, read = _join_functions(options.score_function, mask.functions)
     variant = Variant(
         heads_first=heads_first,
         reproducible=static.reproducible,
@@ -93,6 +96,8 @@ def assemble(
         page_size=static.page_size,
         value_dim=static.value_dim,
         num_splits=static.num_splits,
+        score_function=score_function,
+        mask_functions=mask_functions,
     )
 
     def place(side: jax.Array) -> jax.Array:
@@ -101,7 +106,13 @@ def assemble(
         return (side if len(side) == 1 else _sequences.with_spare_sequences(side))[None]
 
     sides = _score_sides(options, static, query.dtype, examples, sizes.heads)
-    sides = jax.tree.map(place, sides._replace(patterns=mask.operands))
+    sides = sides._replace(
+        patterns=mask.operands,
+        arrays=read,
+        example_numbers=_numbers(variant, "batch", (examples, 1, 1, 1)),
+        head_numbers=_numbers(variant, "head", (1, sizes.heads, 1, 1)),
+    )
+    sides = jax.tree.map(place, sides)
     table = _sequences.table(queries, keys, offset, mask.windows, is_packed)[:, None, None]
     sides = sides._replace(sequences=table[None] if is_packed else table[:, None])
     return Operands(query, key, value, sides), variant
@@ -147,6 +158,29 @@ def _score_sides(
         page_table=None if options.page_table is None else options.page_table[:, None, None],
         value_scale=value_scale,
     )
+
+
+def _join_functions(
+    score: Traced | None, masks: list[Traced]
+) -> tuple[Program | None, tuple[Program, ...], tuple[jax.Array, ...]]:
+    """The programs, renumbered to read one list of arrays, and that list."""
+    arrays, programs = list(score.arrays) if score else [], []
+    for mask in masks:
+        programs.append(mask.program.after_arrays(len(arrays)))
+        arrays += jax.lax.stop_gradient(mask.arrays)
+    if len(arrays) > MAX_ARRAYS:
+        raise ValueError(
+            f"`score_mod` and the functions in `mask` read {len(arrays)} arrays, but one call "
+            f"takes at most {MAX_ARRAYS}. Stack some of them into one."
+        )
+    return score.program if score else None, tuple(programs), tuple(with_rank(x, 4) for x in arrays)
+
+
+def _numbers(variant: Variant, argument: str, shape: tuple[int, ...]) -> jax.Array | None:
+    """A shard cannot ask where it is, so its examples and heads carry their numbers."""
+    if not any(program.uses(argument) for program in variant.functions):
+        return None
+    return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
 
 
 def _for_query_heads(scales: jax.Array | None, heads: int) -> jax.Array | None:

@@ -23,7 +23,8 @@ class Needs:
     @classmethod
     def of(cls, moves: Sides) -> "Needs":
         """`moves` is true for each side that needs a gradient."""
-        wanted = Wanted(bool(moves.scale), bool(moves.bias), bool(moves.slopes))
+        arrays = tuple(number for number, x in enumerate(moves.arrays) if x)
+        wanted = Wanted(bool(moves.scale), bool(moves.bias), bool(moves.slopes), arrays=arrays)
         return cls(wanted, bool(moves.sinks))
 
 
@@ -64,7 +65,10 @@ def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Nee
     if wanted.bias:
         own_axes = [axis for axis, size in enumerate(sides.bias.shape[:-4]) if size != 1]
         wanted = wanted._replace(bias_axes=max(own_axes, default=-1) + 1)
-    dq, dk, dv, d_bias, d_slopes = _primitives.backward(operands, outcome, variant, wanted)
+    # JAX may report a tangent for integers, or for the arrays of a mask.
+    floats = variant.score_function.float_arrays if variant.score_function else frozenset()
+    wanted = wanted._replace(arrays=tuple(x for x in wanted.arrays if x in floats))
+    dq, dk, dv, d_bias, d_slopes, found = _primitives.backward(operands, outcome, variant, wanted)
     d_sides = jax.tree.map(lambda _: None, sides)
     if wanted.bias:
         d_sides = d_sides._replace(bias=_sum_like(d_bias, sides.bias))
@@ -79,6 +83,11 @@ def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Nee
         )
     if needs.sinks:
         d_sides = d_sides._replace(sinks=sink_gradient(sides.sinks, outcome, variant))
+    d_arrays = list(d_sides.arrays)
+    for number, terms in zip(wanted.arrays, found, strict=True):
+        array = sides.arrays[number]
+        d_arrays[number] = _sum_like(terms[..., None, :, None, :], array).astype(array.dtype)
+    d_sides = d_sides._replace(arrays=tuple(d_arrays))
     return Operands(dq, _sum_like(dk, key), _sum_like(dv, value), d_sides)
 
 

@@ -20,7 +20,8 @@ from jax.interpreters import mlir
 
 from jaxflash import _cpu, _sharding
 from jaxflash._cuda import calls as _cuda
-from jaxflash._operands import Operands
+from jaxflash._operands import Gradients, Operands, Outcome, Wanted
+from jaxflash._tiled import passes
 from jaxflash._variant import Partition, Sizes, Variant
 
 BACK_ENDS: dict[str, ModuleType] = {"cpu": _cpu, "cuda": _cuda}
@@ -75,12 +76,37 @@ def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, *
     return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)
 
 
+def _route(back_end: ModuleType, variant: Variant) -> Any:
+    if not variant.functions:
+        return back_end
+    if back_end is _cuda:
+        raise NotImplementedError(
+            "The GPU kernels do not take `score_mod` or `masks.from_function`. Pass "
+            '`implementation="xla"`.'
+        )
+    return _Tiled
+
+
+class _Tiled:
+    """The CPU's back end for calls with functions, since its kernels are compiled in advance."""
+
+    @staticmethod
+    def forward(operands: Operands, variant: Variant, partition: Partition) -> list[jax.Array]:
+        return passes.forward(operands, variant)
+
+    @staticmethod
+    def backward(
+        operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
+    ) -> Gradients:
+        return passes.backward(operands, outcome, variant, wanted)
+
+
 def lower_forward(back_end: ModuleType, ctx: Any, *values: Any, **params: Any) -> Any:
-    return _lower(back_end.forward, ctx, *values, **params)
+    return _lower(_route(back_end, params["variant"]).forward, ctx, *values, **params)
 
 
 def lower_backward(back_end: ModuleType, ctx: Any, *values: Any, **params: Any) -> Any:
-    return _lower(back_end.backward, ctx, *values, **params)
+    return _lower(_route(back_end, params["variant"]).backward, ctx, *values, **params)
 
 
 def refuse_platform(ctx: Any, *values: Any, **params: Any) -> Any:

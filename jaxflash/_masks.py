@@ -2,8 +2,9 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, dataclass_transform
+from typing import Any, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,22 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash import _values
+from jaxflash._functions import classify, evaluate, trace
+from jaxflash._functions.program import Traced
 from jaxflash._values import as_array, ceil_div, describe, with_rank
 
 SCORE_AXES = "batch, heads, query length, key length"
 ScoreShape = tuple[int, int, int, int]
+
+
+class Places(NamedTuple):
+    """Indices that broadcast to the scores."""
+
+    examples: jax.Array
+    heads: jax.Array
+    queries: jax.Array
+    keys: jax.Array
+    offset: jax.Array
 
 
 class Mask:
@@ -36,26 +49,69 @@ class Mask:
         )
 
     def to_dense(
-        self, query_length: int, key_length: int | None = None, *, query_offset: Any = 0
+        self,
+        query_length: int,
+        key_length: int | None = None,
+        *,
+        query_offset: Any = 0,
+        batch: int | None = None,
+        heads: int | None = None,
     ) -> jax.Array:
         """The mask as booleans shaped (batch or 1, heads or 1, query length, key length).
 
         `key_length` defaults to `query_length`. `query_offset` is as in `dot_product_attention`.
+        `batch` and `heads` are needed if a function in the mask reads that index.
         """
-        query_length = _check_size("query_length", query_length, least=0)
-        if key_length is None:
-            key_length = query_length
-        key_length = _check_size("key_length", key_length, least=0)
+        *least, query_length, key_length = self._sizes(batch, heads, query_length, key_length)
         offset = check_query_offset(query_offset, None)
         offset = jnp.asarray(key_length - query_length if offset is None else offset)
-        batch, heads = map(max, zip((offset.size, 1), *self._batches_and_heads(), strict=True))
+        pairs = least, (offset.size, 1), *self._batches_and_heads()
+        batch, heads = map(max, zip(*pairs, strict=True))
         shape = batch, heads, query_length, key_length
         check_query_offset(query_offset, batch)
         self._check(shape)
         queries, keys = jnp.arange(query_length)[:, None], jnp.arange(key_length)
-        return jnp.broadcast_to(self._visible(queries, keys, _per_example(offset)), shape)
+        numbers = _per_example(jnp.arange(batch)), jnp.arange(heads)[:, None, None]
+        places = Places(*numbers, queries, keys, _per_example(offset))
+        return jnp.broadcast_to(self._visible(places), shape)
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
+    def classify(
+        self,
+        query_length: int,
+        key_length: int | None = None,
+        *,
+        batch: int | None = None,
+        heads: int | None = None,
+    ) -> "Mask":
+        """The same mask, with a record of which 64 x 64 blocks its functions show or hide.
+
+        Calls that share it need not find that out again. It covers query positions, which include
+        `query_offset`, from 0 to `query_length`, and as many keys by default. Elsewhere the mask is
+        still right. `batch` and `heads` are needed if a function reads that index.
+        """
+        shape = self._sizes(batch, heads, query_length, key_length)
+        return jax.tree.map(
+            lambda part: part.classified(shape) if isinstance(part, Function) else part,
+            self,
+            is_leaf=lambda x: not isinstance(x, Combined),
+        )
+
+    def _sizes(self, batch: Any, heads: Any, query_length: Any, key_length: Any) -> ScoreShape:
+        programs = [x.traced.program for x in self._leaves() if isinstance(x, Function)]
+        for name, size, index in (("batch", batch, "batch"), ("heads", heads, "head")):
+            if size is None and any(program.uses(index) for program in programs):
+                raise ValueError(
+                    f"`{name}` is None, but a function in the mask reads its `{index}` index. Pass "
+                    f"the size of that axis as `{name}=`."
+                )
+        return (
+            1 if batch is None else _check_size("batch", batch, unit="an example"),
+            1 if heads is None else _check_size("heads", heads, unit="a head"),
+            _check_size("query_length", query_length, least=0),
+            _check_size("key_length", query_length if key_length is None else key_length, least=0),
+        )
+
+    def _visible(self, at: Places) -> Any:
         raise NotImplementedError
 
     def _check(self, shape: ScoreShape) -> None:
@@ -101,8 +157,8 @@ class Both(Combined):
     first: Mask
     second: Mask
 
-    def _visible(self, *places: jax.Array) -> Any:
-        return self.first._visible(*places) & self.second._visible(*places)
+    def _visible(self, at: Places) -> Any:
+        return self.first._visible(at) & self.second._visible(at)
 
 
 @_mask_type
@@ -110,8 +166,8 @@ class Either(Combined):
     first: Mask
     second: Mask
 
-    def _visible(self, *places: jax.Array) -> Any:
-        return self.first._visible(*places) | self.second._visible(*places)
+    def _visible(self, at: Places) -> Any:
+        return self.first._visible(at) | self.second._visible(at)
 
 
 @_mask_type
@@ -126,25 +182,25 @@ class Window(Mask):
         high = jnp.full_like(offset, limit) if self.right is None else offset + self.right
         return low.clip(-limit, limit), high.clip(-limit, limit)
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
-        low, high = self.diagonals(offset)
-        return (low <= keys - queries) & (keys - queries <= high)
+    def _visible(self, at: Places) -> Any:
+        low, high = self.diagonals(at.offset)
+        return (low <= at.keys - at.queries) & (at.keys - at.queries <= high)
 
 
 @_mask_type
 class Chunks(Mask):
     size: int = _static()
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
-        return (queries + offset) // self.size == keys // self.size
+    def _visible(self, at: Places) -> Any:
+        return (at.queries + at.offset) // self.size == at.keys // self.size
 
 
 @_mask_type
 class Prefix(Mask):
     lengths: Any
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
-        return keys < _per_example(self.lengths)
+    def _visible(self, at: Places) -> Any:
+        return at.keys < _per_example(self.lengths)
 
     def _check(self, shape: ScoreShape) -> None:
         _values.check_broadcast("lengths", np.shape(self.lengths), shape[:1], "batch,")
@@ -159,7 +215,7 @@ class Segments(Mask):
     key_ids: Any
     name: str = _static()  # of the argument, for errors
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
+    def _visible(self, at: Places) -> Any:
         query_ids = with_rank(self.query_ids, 2)[:, None, :, None]
         return (query_ids == with_rank(self.key_ids, 2)[:, None, None]) & (query_ids >= 0)
 
@@ -181,8 +237,8 @@ class Blocks(Mask):
     layout: Any
     sizes: tuple[int, int] = _static()
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
-        rows, cols = queries // self.sizes[0], keys // self.sizes[1]
+    def _visible(self, at: Places) -> Any:
+        rows, cols = at.queries // self.sizes[0], at.keys // self.sizes[1]
         return with_rank(jnp.asarray(self.layout), 4)[:, :, rows, cols]
 
     def _check(self, shape: ScoreShape) -> None:
@@ -205,7 +261,7 @@ class Blocks(Mask):
 class Dense(Mask):
     values: Any
 
-    def _visible(self, queries: jax.Array, keys: jax.Array, offset: jax.Array) -> Any:
+    def _visible(self, at: Places) -> Any:
         return jnp.asarray(self.values)
 
     def _check(self, shape: ScoreShape) -> None:
@@ -227,7 +283,27 @@ class NewTokens(Mask):
         _values.check_broadcast("mask", self.values.shape, full, "batch, heads, new, new")
 
 
-BY_POSITION = Window, Chunks, Prefix
+@_mask_type
+class Function(Mask):
+    traced: Traced
+    classes: Any = None  # see classify.py. It has batch and head axes if the function reads them.
+
+    def classified(self, shape: ScoreShape) -> "Function":
+        program = self.traced.program
+        batch = shape[0] if program.uses("batch") else 1
+        heads = shape[1] if program.uses("head") else 1
+        rows, cols = (max(ceil_div(length, classify.BLOCK), 1) for length in shape[2:])
+        return Function(self.traced, classify.classify(self.traced, (batch, heads, rows, cols)))
+
+    def _visible(self, at: Places) -> Any:
+        given = dict(batch=at.examples, head=at.heads, query=at.queries + at.offset, key=at.keys)
+        arguments = {name: x.astype(jnp.int32) for name, x in given.items()}
+        return evaluate.evaluate(
+            self.traced.program, arguments, evaluate.reader(self.traced.arrays)
+        )
+
+
+BY_POSITION = Window, Chunks, Prefix, Function
 
 
 def as_mask(mask: Any) -> Mask:
@@ -256,14 +332,14 @@ def check_query_offset(offset: Any, examples: int | None) -> Any:
     return None
 
 
-def _check_size(name: str, size: Any, least: int = 1) -> int:
+def _check_size(name: str, size: Any, least: int = 1, unit: str = "a token") -> int:
     if not isinstance(size, int | np.integer) or isinstance(size, bool):
         raise TypeError(
             f"`{name}` is {describe(size)}, but must be a Python int. Under `jax.jit`, list it in "
             "`static_argnames`."
         )
     if size < least:
-        raise ValueError(f"`{name}` is {size}, but must be at least {least}. Pass a token count.")
+        raise ValueError(f"`{name}` is {size}, but must be at least {least}. Pass {unit} count.")
     return min(int(size), _values.MAX_SHIFT)
 
 
@@ -341,3 +417,12 @@ def blocks(layout: ArrayLike, size: int | tuple[int, int]) -> Mask:
         )
     pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     return Blocks(array, (_check_size("size", pair[0]), _check_size("size", pair[1])))
+
+
+def from_function(function: Callable[..., ArrayLike]) -> Mask:
+    """A query at position p sees key j if `function(batch, head, p, j)`.
+
+    The function is traced now, in `jax.numpy` on int32 scalars, and returns one boolean. It may
+    index arrays that it closes over. They become the mask's leaves, so new values compile nothing.
+    """
+    return Function(trace.mask_function(function))

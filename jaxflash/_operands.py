@@ -19,6 +19,9 @@ class Sides(NamedTuple):
     patterns: tuple[Any, ...] = ()  # see pattern.h
     page_table: Any = None  # one row of int32; see pages.h
     value_scale: Any = None  # one accumulator value, which multiplies the output
+    arrays: tuple[Any, ...] = ()  # one row each, which the variant's functions read by number
+    example_numbers: Any = None  # one int32, if a function reads `batch`
+    head_numbers: Any = None  # one int32, if a function reads `head`
 
 
 class Operands(NamedTuple):
@@ -47,6 +50,7 @@ class Wanted(NamedTuple):
     bias: bool = False
     slopes: bool = False
     bias_axes: int = 0  # leading batch axes whose items each get their own gradient of the bias
+    arrays: tuple[int, ...] = ()  # numbers in Sides.arrays, rising
 
     def bias_shape(self, batch_shape: tuple[int, ...], bias: Any) -> tuple[int, ...]:
         """The bias itself has size 1 along the later batch axes."""
@@ -59,3 +63,4 @@ class Gradients(NamedTuple):
     value: Any
     bias: Any = None  # in the bias's dtype; see Wanted.bias_shape
     slopes: Any = None  # (*batch, heads), in the accumulator's dtype
+    arrays: tuple[Any, ...] = ()  # (*batch, heads, size) likewise, one for each of Wanted.arrays

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxflash import _checks, _masks, _values
+from jaxflash._functions import trace
+from jaxflash._functions.program import Traced
 from jaxflash._values import as_array, describe, is_array, is_real
 from jaxflash._variant import Sizes, accumulator_dtype
 
@@ -36,6 +38,7 @@ class Options(NamedTuple):
     dropout_rng: Any
     head_scales: tuple[Any, ...] = (None, None, None)  # of a quantized query, key and value
     page_table: Any = None
+    score_function: Traced | None = None
 
 
 class StaticOptions(NamedTuple):
@@ -63,6 +66,7 @@ def check(
     implementation: Any = None,
     forward_mode: Any = False,
     num_splits: Any = None,
+    score_mod: Any = None,
     mask: Any,
     scale: Any,
     is_causal: Any,
@@ -87,7 +91,7 @@ def check(
     _checks.check_implementation(implementation)
     _checks.check_flags(is_causal=is_causal, **flags)
     scores = examples, sizes.heads, sizes.query_length, sizes.key_length
-    rate = _dropout_rate(dropout_rate)
+    rate, wide = _dropout_rate(dropout_rate), accumulator_dtype(dtype)
     options = Options(
         scale=_scale(sizes.head_dim**-0.5 if scale is None else scale, dtype),
         query_offset=_masks.check_query_offset(query_offset, examples),
@@ -97,6 +101,7 @@ def check(
         sinks=_per_head("sinks", sinks, sizes.heads),
         dropout_rng=_dropout_rng(dropout_rng, rate) if rate else None,
         head_scales=head_scales,
+        score_function=None if score_mod is None else trace.score_function(score_mod, wide),
     )
     return options, StaticOptions(
         soft_cap=_soft_cap(logits_soft_cap),

@@ -1,5 +1,6 @@
 """The entry point for paged caches."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -33,6 +34,7 @@ def paged_attention(
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     num_splits: int | None = None,
@@ -57,7 +59,8 @@ def paged_attention(
       mask: booleans that broadcast to (batch, heads, n, n), among the new tokens: a sequence's
         queries, and as many of its last keys. It hides no older key. n is the query's length. With
         `cu_seqlens_q` it is the array's own, and new tokens past the first n are not masked. Masks
-        built from `causal`, `window`, `chunks` and `prefix` work too, and combine with arrays.
+        built from `causal`, `window`, `chunks`, `prefix` and `from_function` work too, and combine
+        with arrays.
       query_offset: by default, each sequence's last query lines up with its last key.
       reproducible: a sequence's results have the same bits whatever else is in the batch. Static.
 
@@ -97,6 +100,7 @@ def paged_attention(
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        score_mod=score_mod,
         dropout_rate=0.0,
         dropout_rng=None,
         dropout_broadcast=False,
@@ -151,8 +155,8 @@ def _among_new(mask: Any, query_length: int, is_packed: bool) -> _masks.Mask:
         if not isinstance(part, _masks.BY_POSITION):
             raise TypeError(
                 f"`mask` holds {_values.describe(part)}, but with pages it must be built from "
-                "boolean arrays, `causal`, `window`, `chunks` and `prefix`. To skip blocks of "
-                "keys, leave their pages out of the table."
+                "boolean arrays, `causal`, `window`, `chunks`, `prefix` and `from_function`. To "
+                "skip blocks of keys, leave their pages out of the table."
             )
         return part
 

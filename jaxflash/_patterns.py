@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash import _masks
+from jaxflash._functions import classify
+from jaxflash._functions.program import Traced
 from jaxflash._masks import Mask
 from jaxflash._values import ceil_div, with_rank
 from jaxflash._variant import PatternNode
@@ -21,34 +23,53 @@ class SplitMask(NamedTuple):
     windows: list[Any]  # those that hide their scores whatever the rest says
     nodes: tuple[PatternNode, ...]
     operands: tuple[jax.Array, ...]  # each (examples or 1, heads or 1, rows, cols)
+    functions: list[Traced]  # by the numbers that their nodes have
 
 
-def split(mask: Mask | None, offset: jax.Array, first_new: Any = None) -> SplitMask:
+class _Call(NamedTuple):
+    offset: jax.Array
+    first_new: Any
+    examples_and_heads: tuple[int, int]
+    functions: list[_masks.Function]
+
+
+def split(
+    mask: Mask | None,
+    offset: jax.Array,
+    first_new: Any = None,
+    examples_and_heads: tuple[int, int] = (1, 1),
+) -> SplitMask:
     """`first_new` is the index of each sequence's first new key, which only pages have."""
     factors = [] if mask is None else _factors(mask)
     rest = _masks.all_of([x for x in factors if not isinstance(x, _masks.Window)])
-    steps = [] if rest is None else _postfix(rest, offset, first_new)
-    operands = tuple(operand for _, operand in steps if operand is not None)
+    functions = [x for part in factors for x in part._leaves() if isinstance(x, _masks.Function)]
+    call = _Call(offset, first_new, examples_and_heads, functions)
+    steps = [] if rest is None else _postfix(rest, call)
+    operands = tuple(jax.tree.leaves([operand for _, operand in steps]))
     if len(operands) > MAX_OPERANDS:
         raise ValueError(
             f"`mask` combines {len(operands)} parts, but one call takes at most {MAX_OPERANDS}. "
             "Merge some with `to_dense`, or into one `blocks` layout."
         )
     windows = [x for x in factors if isinstance(x, _masks.Window)]
-    return SplitMask(windows, tuple(node for node, _ in steps), operands)
+    return SplitMask(
+        windows, tuple(node for node, _ in steps), operands, [x.traced for x in functions]
+    )
 
 
 def _factors(mask: Mask) -> list[Mask]:
     return _factors(mask.first) + _factors(mask.second) if isinstance(mask, _masks.Both) else [mask]
 
 
-def _postfix(mask: Any, offset: jax.Array, first_new: Any) -> list[tuple[PatternNode, Any]]:
+def _postfix(mask: Any, call: _Call) -> list[tuple[PatternNode, Any]]:
+    offset, first_new = call.offset, call.first_new
+
     def row(*values: Any) -> jax.Array:
         return jnp.stack(values, -1).astype(jnp.int32).reshape(-1, 1, 1, len(values))
 
     match type(mask):
         case _masks.Both | _masks.Either:
-            first, second = (_postfix(x, offset, first_new) for x in (mask.first, mask.second))
+            first, second = (_postfix(x, call) for x in (mask.first, mask.second))
             return [*first, *second, (PatternNode(type(mask).__name__), None)]
         case _masks.Window:
             return [(PatternNode("Diagonals"), row(*mask.diagonals(offset)))]
@@ -62,8 +83,22 @@ def _postfix(mask: Any, offset: jax.Array, first_new: Any) -> list[tuple[Pattern
             return [(PatternNode("Blocks", mask.sizes), with_rank(mask.layout, 4))]
         case _masks.NewTokens:
             return [(PatternNode("NewTokens", (mask.size,)), _new_rows(mask.values, first_new))]
+        case _masks.Function:
+            number = (call.functions.index(mask),)
+            if mask.classes is None:
+                return [(PatternNode("Function", number), row(offset))]
+            classes = _fit_classes(mask, call.examples_and_heads)
+            return [(PatternNode("ClassifiedFunction", number), (row(offset), classes))]
         case _:
             return [(PatternNode("Bits"), _pack_bits(with_rank(mask.values, 4)))]
+
+
+def _fit_classes(mask: _masks.Function, sizes: tuple[int, int]) -> jax.Array:
+    """Examples and heads that were not classified have partial blocks throughout."""
+    pairs = zip(("batch", "head"), sizes, mask.classes.shape, strict=False)
+    extra = [size - held if mask.traced.program.uses(name) else 0 for name, size, held in pairs]
+    widths = [(0, count, 0) for count in (*extra, 0, 0)]  # a negative one cuts
+    return jax.lax.pad(mask.classes, np.uint8(classify.ANY), widths) if any(extra) else mask.classes
 
 
 def _pack_bits(mask: jax.Array) -> jax.Array:

@@ -62,6 +62,7 @@ def _backward_types(*types: Any, tree: Any, variant: Variant, wanted: Wanted) ->
         _with_batch_of(query, value, query.ndim - 3),
         _with_batch_of(query, sides.bias, wanted.bias_axes) if wanted.bias else None,
         _per_head_type(query, variant) if wanted.slopes else None,
+        tuple(_per_head_type(query, variant, sides.arrays[i].shape[-1]) for i in wanted.arrays),
     )
     return jax.tree.leaves(gradients)
 
@@ -136,4 +137,5 @@ def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wan
     leaves, tree = jax.tree.flatten((operands, outcome))
     results = iter(backward_p.bind(*leaves, tree=tree, variant=variant, wanted=wanted))
     present = True, True, True, wanted.bias, wanted.slopes
-    return Gradients(*(next(results) if is_present else None for is_present in present))
+    found = [next(results) if is_present else None for is_present in present]
+    return Gradients._make([*found, tuple(results)])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflash._functions.program import Program
+
 FP8 = np.dtype(jnp.float8_e4m3fn)
 
 
@@ -14,6 +16,8 @@ class PatternNode(NamedTuple):
     """One step of a pattern in postfix order, named as in pattern.h.
 
     "Both" and "Either" combine the last two. Every other kind reads the next pattern operand.
+    That of a "Function" is the query offset, and its size is its number in `mask_functions`. A
+    "ClassifiedFunction" is the same, and reads a second operand: see _functions/classify.py.
     """
 
     kind: str
@@ -39,6 +43,12 @@ class Variant:
     page_size: int = 0  # unless 0, key and value are a cache of pages: see pages.h
     value_dim: int = 0  # unless 0, the value is None and stands for the key's first channels
     num_splits: int = 0  # parts of the keys in a GPU's forward; 0 lets the plan choose
+    score_function: Program | None = None
+    mask_functions: tuple[Program, ...] = ()  # see PatternNode
+
+    @property
+    def functions(self) -> tuple[Program, ...]:
+        return *([self.score_function] if self.score_function else []), *self.mask_functions
 
     @property
     def dropout_threshold(self) -> int:

@@ -1,5 +1,6 @@
 """The entry point for packed tokens."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ def varlen_attention(
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     dropout_broadcast: bool = False,
@@ -50,7 +52,8 @@ def varlen_attention(
       value: (key tokens, key heads, value dim).
       cu_seqlens_q: (sequences + 1,) integers that never fall.
       cu_seqlens_k: the same for keys and values.
-      mask: built from `causal`, `window`, `chunks` and `prefix`, in positions within a sequence.
+      mask: built from `causal`, `window`, `chunks`, `prefix` and `from_function`, in positions
+        within a sequence. A function's `batch` is the sequence's number, as is `score_mod`'s.
       query_offset: by default, each sequence's last query lines up with its last key.
 
     The other options and the results are those of `dot_product_attention`.
@@ -89,6 +92,7 @@ def varlen_attention(
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        score_mod=score_mod,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         dropout_broadcast=dropout_broadcast,
@@ -108,8 +112,8 @@ def _check_mask(mask: Any) -> None:
         if not isinstance(part, _masks.BY_POSITION):
             raise TypeError(
                 f"`mask` holds {_values.describe(part)}, but with packed tokens it must be built "
-                "from `causal`, `window`, `chunks` and `prefix`. For other masks, use "
-                "`dot_product_attention` with `segment_ids`."
+                "from `causal`, `window`, `chunks`, `prefix` and `from_function`. For other masks, "
+                "use `dot_product_attention` with `segment_ids`."
             )
 
 

@@ -108,6 +108,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
         inference: bool | None = None,
         deterministic: bool | None = None,
         process_heads: Callable[[jax.Array, jax.Array, jax.Array], _Heads] | None = None,
+        score_mod: Callable[..., ArrayLike] | None = None,
     ) -> jax.Array:
         """Attends within one example. Use `jax.vmap` for a batch, which stays one fused call.
 
@@ -122,6 +123,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
           deterministic: Equinox's deprecated name for `inference`.
           process_heads: maps the query, key and value heads, each (length, heads, size), to new
             ones of the same shapes. Keys and values have `num_kv_heads` heads.
+          score_mod: as in `jaxflash.dot_product_attention`. Its `batch` is always 0.
 
         Returns:
           The output, shaped (query length, output_size).
@@ -143,6 +145,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
             keys,
             values,
             mask=mask != 0 if _values.is_real(mask) else mask,
+            score_mod=score_mod,
             dropout_rate=_dropout_rate(self.dropout, inference, key),
             dropout_rng=key,
         )

@@ -26,6 +26,7 @@ def attention_fn(
     mask: ArrayLike | Mask | None = None,
     *,
     is_causal: bool = False,
+    score_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = True,
@@ -52,6 +53,8 @@ def attention_fn(
         come from `jaxflash.masks`, whose batch axis is then the last one.
       is_causal: query i sees keys 0 to i. One query with a mask array is a decoding step, in
         which the mask alone says what it sees. Static.
+      score_mod: as in `jaxflash.dot_product_attention`, with the last batch axis as its `batch`.
+        Layers do not pass it, so bind it with `functools.partial`.
       dropout_rate: the share of probabilities that become 0. Static.
       dropout_rng: a random key.
       broadcast_dropout: use one pattern for all examples and heads. Static.
@@ -85,6 +88,7 @@ def attention_fn(
     attend = partial(
         dot_product_attention,
         is_causal=is_causal and not is_decoding,
+        score_mod=score_mod,
         dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_broadcast=broadcast_dropout,
         precision=precision,
@@ -96,7 +100,8 @@ def attention_fn(
     # Without the custom_vjp, the kernel sums a shared bias's gradient over vmap's items.
     attend = partial(attend, forward_mode=bias is not None)
     sides = [_values.with_rank(x, query.ndim) if _values.is_array(x) else x for x in sides]
-    order = _spanned_axes_first(query.ndim, sides)
+    keeps_order = score_mod is not None or isinstance(mask, Mask)  # whose batch axis is the last
+    order = list(range(query.ndim)) if keeps_order else _spanned_axes_first(query.ndim, sides)
     operands = [x.transpose(order) for x in operands]
     sides = [x.transpose(order) if _values.is_array(x) else x for x in sides]
     out = _over_batch_axes(attend, broadcast_dropout, operands, sides, dropout_rng)
@@ -143,9 +148,8 @@ def _spanned_axes_first(rank: int, sides: list[Any]) -> list[int]:
     Then the kernels read both in place, however many axes there are. The larger comes first.
     """
     axes = list(range(rank))
-    if not any(isinstance(x, Mask) for x in sides):  # whose batch axis must stay the last
-        arrays = sorted(filter(_values.is_array, sides), key=lambda x: -x.size)
-        axes[:-3] = sorted(axes[:-3], key=lambda axis: [x.shape[axis] == 1 for x in arrays])
+    arrays = sorted(filter(_values.is_array, sides), key=lambda x: -x.size)
+    axes[:-3] = sorted(axes[:-3], key=lambda axis: [x.shape[axis] == 1 for x in arrays])
     return axes
 
 

@@ -1,5 +1,5 @@
 """Structured masks. Combine them with `&` and `|`, and pass the result as `mask=`."""
 
-from jaxflash._masks import Mask, blocks, causal, chunks, prefix, segments, window
+from jaxflash._masks import Mask, blocks, causal, chunks, from_function, prefix, segments, window
 
-__all__ = ["Mask", "blocks", "causal", "chunks", "prefix", "segments", "window"]
+__all__ = ["Mask", "blocks", "causal", "chunks", "from_function", "prefix", "segments", "window"]

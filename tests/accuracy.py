@@ -15,6 +15,7 @@ from compiling import QUICKLY, default_platform, quick_jit
 from mask_recipes import Recipe
 from reference import (
     GRADIENT_NAMES,
+    ScoreRecipe,
     exact_attention,
     plain_attention,
     plain_constants,
@@ -27,6 +28,7 @@ import jaxflash
 ERROR_FACTORS = {"largest": (np.max, 2.0), "mean": (np.mean, 1.5)}
 ARRAYS = ("query", "key", "value", "d_output", "d_residual")
 _PER_KEY = ("key", "value", "dk", "dv")
+_OPTION_GRADIENTS = GRADIENT_NAMES | {"table": "dtable"}
 
 
 def rounding_unit(dtype):
@@ -44,11 +46,20 @@ def options_of(problem):
     """The keyword arguments of its call to `dot_product_attention`."""
     names = {field.name for field in dataclasses.fields(problem)}
     options = {name: getattr(problem, name) for name in names - {*ARRAYS, "constant", "spare_rows"}}
-    if problem.precision is None:
-        del options["precision"]
+    for name in ("precision", "score_mod", "table"):
+        if options[name] is None:
+            del options[name]
     if isinstance(problem.mask, Recipe):
         options["mask"] = problem.mask.build(jaxflash.masks)
     return options | {"return_residual": problem.d_residual is not None}
+
+
+def with_score_mod(options):
+    """Builds the function from its recipe and its table."""
+    options = dict(options)
+    if isinstance(recipe := options.get("score_mod"), ScoreRecipe):
+        options["score_mod"] = recipe.build(options.pop("table", None))
+    return options
 
 
 def make_step(problem, attention=jaxflash.dot_product_attention, options=None):
@@ -64,7 +75,7 @@ def make_step(problem, attention=jaxflash.dot_product_attention, options=None):
     }
     gradient_names = {"query": "dq", "key": "dk", "value": "dv"} | {
         option: name
-        for option, name in GRADIENT_NAMES.items()
+        for option, name in _OPTION_GRADIENTS.items()
         if isinstance(options.get(option), np.ndarray) and option not in problem.constant
     }
 
@@ -73,7 +84,7 @@ def make_step(problem, attention=jaxflash.dot_product_attention, options=None):
         cotangents = given.pop("d_output"), given.pop("d_residual")
 
         def attend(moving):
-            results = attention(**given | moving)
+            results = attention(**with_score_mod(given | moving))
             return results if options["return_residual"] else (results, None)
 
         (output, residual), pullback = jax.vjp(attend, {x: given[x] for x in gradient_names})
@@ -90,7 +101,7 @@ def run_jaxflash(problem):
 
 
 def _with_rows(arrays):
-    return {name: x for name, x in arrays.items() if name not in GRADIENT_NAMES.values()}
+    return {name: x for name, x in arrays.items() if name not in _OPTION_GRADIENTS.values()}
 
 
 def _run_padded(problem):
@@ -135,8 +146,8 @@ def _run_packed(problem):
 
 def run_baseline(problem):
     """Returns the same from plain attention, without compiling where it can."""
-    is_16_bit = problem.query.dtype.itemsize == 2
-    return replay_plain_attention(problem) if is_16_bit else run_plain_attention(problem)
+    replays = problem.query.dtype.itemsize == 2 or problem.score_mod
+    return replay_plain_attention(problem) if replays else run_plain_attention(problem)
 
 
 def run_plain_attention(problem):

@@ -25,6 +25,8 @@ class Recipe:
             return first & second if self.kind == "and" else first | second
         if self.kind == "array":
             return self.arguments[0]
+        if self.kind == "function":
+            return self.arguments[0]()
         return getattr(masks, self.kind)(*self.arguments)
 
     def visible(self, positions, key_length):
@@ -37,6 +39,9 @@ class Recipe:
                 return first.visible(positions, key_length) | second.visible(positions, key_length)
             case "array", values:
                 return np.asarray(values)
+            case "function", _, formula, heads:
+                batch, head = np.ix_(range(len(positions)), range(heads), [0], [0])[:2]
+                return formula(batch, head, positions, keys)
             case ("causal",):
                 return keys <= positions
             case "window", left, right:
@@ -57,6 +62,11 @@ class Recipe:
                 expanded = layout.repeat(rows, -2)[..., : positions.shape[2], :]
                 return expanded.repeat(cols, -1)[..., :key_length]
         raise ValueError(f"no such mask: {self}")
+
+
+def function(build, formula, heads=1):
+    """`build()` gives the mask under test, and `formula(batch, head, query, key)` is in NumPy."""
+    return Recipe("function", (build, formula, heads))
 
 
 def _maker(kind):

@@ -1,6 +1,7 @@
 """Dense attention that shares no code with jaxflash: exact in NumPy, and plain in jax.numpy."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,9 +10,24 @@ import jax
 import jax.numpy as jnp
 import mask_recipes
 import numpy as np
+from compiling import QUICKLY
 
 # The options that have a gradient, and its name among the results.
 GRADIENT_NAMES = {"scale": "dscale", "bias": "dbias", "alibi_slopes": "dslopes", "sinks": "dsinks"}
+
+
+class ScoreRecipe(NamedTuple):
+    """A score function that reads at most one element of `Problem.table`, whose gradient is dtable."""
+
+    build: Callable  # from the table to the `score_mod` under test
+    formula: Callable  # of (score, element, batch, head, query, key): whole arrays, in jax.numpy
+    offsets: Callable | None = None  # of (batch, head, query, key): into the flat table, in NumPy
+
+
+@functools.partial(jax.jit, static_argnums=0, compiler_options=QUICKLY)
+def _with_slopes(formula, scores, elements, *indices):
+    values, pullback = jax.vjp(lambda *x: formula(*x, *indices), scores, elements)
+    return values, *pullback(jnp.ones_like(values))
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,8 @@ class Problem:
     logits_soft_cap: float | None = None
     alibi_slopes: np.ndarray | None = None
     sinks: np.ndarray | None = None
+    score_mod: ScoreRecipe | None = None
+    table: np.ndarray | None = None
     dropout_rate: float = 0.0
     dropout_rng: np.ndarray | None = None
     dropout_broadcast: bool = False
@@ -196,8 +214,25 @@ class Dense:
         if problem.alibi_slopes is not None:
             self.distances = problem.distances(self.dtype)
             scores -= _per_head(problem.alibi_slopes, self.dtype) * self.distances
+        if problem.score_mod:
+            scores = self._modify(scores)
         np.copyto(scores, -np.inf, where=~problem.visible())
         return scores
+
+    def _modify(self, scores):
+        problem, elements = self.problem, np.zeros_like(scores)
+        batch, head, _, key = np.ix_(*map(np.arange, scores.shape))
+        indices = [x.astype(np.int32) for x in (batch, head, problem.positions(), key)]
+        if problem.table is not None:
+            self.offsets = np.broadcast_to(problem.score_mod.offsets(*indices), scores.shape)
+            elements = problem.table.astype(self.dtype).ravel()[self.offsets]
+        with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(self.dtype == np.float64):
+            found = jax.device_get(
+                _with_slopes(problem.score_mod.formula, scores, elements, *indices)
+            )
+        counts = problem.visible() & (found[0] != -np.inf)
+        self.modified, self.slope, self.element_slope = (np.where(counts, x, 0) for x in found)
+        return found[0].copy()
 
     def _softmax(self, scores):
         sinks = self.dtype(-np.inf)
@@ -225,6 +260,8 @@ class Dense:
         weights, d_probs = narrow(self.drop(self.probs)), self.drop(narrow(self.d_out @ self.v.mT))
         delta = np.vecdot(self.probs, d_probs)[..., None]
         d_scores = self.probs * (d_probs - delta + self.d_lse)
+        d_elements = d_scores * self.element_slope if problem.score_mod else None
+        d_scores = d_scores * self.slope if problem.score_mod else d_scores
         d_logits = d_scores * self.cap_derivative() if problem.logits_soft_cap else d_scores
         self.output = weights @ self.v
         self.results = self.like_operands(
@@ -241,6 +278,15 @@ class Dense:
             self.results["dslopes"] = -np.vecdot(d_scores, self.distances).sum((0, 2))
         if problem.sinks is not None:
             self.results["dsinks"] = (self.sink_probs * (self.d_lse - delta)).sum((0, 2, 3))
+        if problem.table is not None:
+            self.results["dtable"] = self.by_element(d_elements).sum((0, 1, 2))
+
+    def by_element(self, terms):
+        """Sums each row's terms by the element that they read: (batch, heads, rows, *table)."""
+        rows, table = terms.shape[:3], self.problem.table
+        bins = self.offsets + table.size * np.arange(np.prod(rows)).reshape(*rows, 1)
+        sums = np.bincount(bins.ravel(), terms.ravel(), np.prod(rows) * table.size)
+        return sums.astype(terms.dtype).reshape(rows + table.shape)
 
     def like_operands(self, **arrays):
         """Sums the key heads' repeats, and puts length before heads again."""
@@ -283,7 +329,8 @@ def _magnitudes(problem, dense):
 
     # A dropped score counts too, since the row's delta reaches it.
     d_scores = probs * (_typical_dots(problem.dropout_gain * d_out, v) + d_lse)
-    d_logits = d_scores
+    d_elements = d_scores * abs(dense.element_slope) if problem.score_mod else None
+    d_logits = d_scores = d_scores * abs(dense.slope) if problem.score_mod else d_scores
     if problem.logits_soft_cap:
         # 1 - tanh**2 cancels, but in the accumulator's precision.
         finer = float(jnp.finfo(residual_dtype(dtype)).eps) / float(jnp.finfo(dtype).eps)
@@ -297,6 +344,8 @@ def _magnitudes(problem, dense):
     if problem.alibi_slopes is not None:
         slopes = abs(problem.alibi_slopes.astype(np.float64))
         lse += slopes[:, None] * np.vecdot(probs, dense.distances)
+    if problem.score_mod:
+        lse += np.vecdot(probs, abs(dense.modified))
 
     magnitudes = dense.like_operands(
         output=weights @ abs(v),
@@ -326,6 +375,8 @@ def _magnitudes(problem, dense):
         output = _norms(dense.output) + _norms(weights * _norms(v).mT)
         delta = _norms(d_out) / np.sqrt(v.shape[-1]) * output
         magnitudes["dsinks"] = over_rows(dense.sink_probs * (delta + d_lse), per_head).ravel()
+    if problem.table is not None:
+        magnitudes["dtable"] = np.sqrt((dense.by_element(d_elements) ** 2).sum((0, 1, 2)))
     return magnitudes
 
 
@@ -340,6 +391,8 @@ def replay_plain_attention(problem):
     for option in ("bias", "alibi_slopes", "sinks"):
         if (given := getattr(problem, option)) is not None:
             dtypes[GRADIENT_NAMES[option]] = given.dtype
+    if problem.table is not None:
+        dtypes["dtable"] = problem.table.dtype
     return results | {name: results[name].astype(dtype) for name, dtype in dtypes.items()}
 
 

@@ -166,7 +166,7 @@ def check_pattern(build, mask, expected, offset=0, exact_on=True, first_new=None
     nodes = []
 
     def lay_out(mask, offset):
-        _, own_nodes, operands = _patterns.split(mask, offset, first_new)
+        _, own_nodes, operands, _ = _patterns.split(mask, offset, first_new)
         nodes.extend(own_nodes)
         return operands
 

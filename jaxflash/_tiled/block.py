@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash._operands import Sides
-from jaxflash._tiled import dropout, pattern
+from jaxflash._tiled import dropout, functions, pattern
 from jaxflash._tiled.schedule import Sequence
 from jaxflash._variant import Variant
 
@@ -48,7 +48,10 @@ class Block(NamedTuple):
             scores += sides.bias.astype(scores.dtype)
         if sides.slopes is not None:
             scores -= sides.slopes * abs(self._positions() - self.keys.places).astype(scores.dtype)
-        return jnp.where(self._visible(), scores, -jnp.inf)
+        visible = self._visible()
+        if program := self.variant.score_function:
+            scores = functions.new_scores(program, self._indices(), sides.arrays, scores, visible)
+        return jnp.where(visible, scores, -jnp.inf)
 
     def sinks(self) -> jax.Array:
         """Broadcasts to (heads, queries, 1), and is -inf where a row has no sink."""
@@ -70,6 +73,15 @@ class Block(NamedTuple):
     def _positions(self) -> jax.Array:
         return self.queries.places[:, None] + self.sequence.query_offset
 
+    def _indices(self) -> dict[str, jax.Array]:
+        numbers = dict(batch=self.sides.example_numbers, head=self.sides.head_numbers)
+        return numbers | dict(query=self._positions(), key=self.keys.places)
+
+    def _run_mask_function(self, number: int) -> jax.Array:
+        return functions.run(
+            self.variant.mask_functions[number], self._indices(), self.sides.arrays
+        )
+
     def _visible(self) -> jax.Array:
         variant, queries, keys = self.variant, self.queries.places, self.keys.places
         visible = self.queries.is_real[:, None] & self.keys.is_real
@@ -77,7 +89,9 @@ class Block(NamedTuple):
             diagonals = keys - queries[:, None]
             visible &= (diagonals >= self.sequence.low) & (diagonals <= self.sequence.high)
         if variant.pattern:
-            visible &= pattern.visible(variant.pattern, self.sides.patterns, queries, keys)
+            visible &= pattern.visible(
+                variant.pattern, self.sides.patterns, queries, keys, self._run_mask_function
+            )
         return visible
 
     def _einsum(self, axes: str, left: jax.Array, right: jax.Array) -> jax.Array:

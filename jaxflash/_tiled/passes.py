@@ -63,15 +63,21 @@ def backward(operands: Operands, outcome: Outcome, variant: Variant, wanted: Wan
     bias = None
     if wanted.bias:
         bias = jnp.broadcast_to(sides.bias, wanted.bias_shape(sizes.batch_shape, sides.bias))
-    moving = Gradients(query, key, value, bias, slopes)
+    arrays = tuple(
+        jnp.broadcast_to(x[..., 0, :, 0, :].astype(wide), (*sizes.stats_shape[:-2], x.shape[-1]))
+        for x in (sides.arrays[number] for number in wanted.arrays)
+    )
+    moving = Gradients(query, key, value, bias, slopes, arrays)
     if query.size == 0:
         return jax.tree.map(jnp.zeros_like, moving)
     row_terms = _row_terms(outcome, variant)
 
     def total(x: Gradients) -> jax.Array:
+        rows = dict(zip(wanted.arrays, (y[..., None, :, None, :] for y in x.arrays), strict=True))
         own = sides._replace(
             bias=x.bias if wanted.bias else sides.bias,
             slopes=x.slopes[..., None, :, None, None] if wanted.slopes else sides.slopes,
+            arrays=tuple(rows.get(number, y) for number, y in enumerate(sides.arrays)),
         )
         moved = Operands(x.query, x.key, x.value, own)
         return map_blocks(_potential, moved, variant, *row_terms).sum()

@@ -1,21 +1,26 @@
 """Which scores of a block a pattern lets count. It follows pattern.h."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from jaxflash._functions.classify import ALL, ANY, BLOCK
 from jaxflash._patterns import SEGMENT_GROUP
 from jaxflash._variant import PatternNode
 
 
 def visible(
-    nodes: Sequence[PatternNode], sides: Sequence[jax.Array], queries: jax.Array, keys: jax.Array
+    nodes: Sequence[PatternNode],
+    sides: Sequence[jax.Array],
+    queries: jax.Array,
+    keys: jax.Array,
+    run_function: Callable[[int], jax.Array],
 ) -> jax.Array:
     """Broadcasts to (heads, queries, keys).
 
     `queries` and `keys` are vectors of places in one sequence, and `sides` are that sequence's,
-    shaped (heads or 1, rows, cols).
+    shaped (heads or 1, rows, cols). `run_function` takes a mask function's number.
     """
     stack: list[jax.Array] = []
     unread = iter(sides)
@@ -24,6 +29,12 @@ def visible(
             stack.append(stack.pop() & stack.pop())
         elif node.kind == "Either":
             stack.append(stack.pop() | stack.pop())
+        elif node.kind in ("Function", "ClassifiedFunction"):
+            positions, shown = queries + next(unread)[0, 0, 0], run_function(*node.sizes)
+            if node.kind == "ClassifiedFunction":
+                classes = _classes(next(unread), positions // BLOCK, keys // BLOCK)
+                shown = (classes & ALL != 0) | ((classes & ANY != 0) & shown)
+            stack.append(shown)
         else:
             stack.append(_leaf(node, next(unread), queries, keys))
     return stack.pop()
@@ -52,6 +63,11 @@ def _leaf(node: PatternNode, side: jax.Array, queries: jax.Array, keys: jax.Arra
             return is_outside | _bits(side[..., 1:], queries, places)
         case _:
             return _bits(side, queries, keys)
+
+
+def _classes(side: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
+    is_known = ((rows >= 0) & (rows < side.shape[1]))[:, None] & (cols < side.shape[2])
+    return jnp.where(is_known, _take(_take(side, rows, 1), cols, 2), ANY)
 
 
 def _bits(rows: jax.Array, queries: jax.Array, keys: jax.Array) -> jax.Array:

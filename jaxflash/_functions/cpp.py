@@ -1,0 +1,143 @@
+"""Writes programs as C++ structs over operations.h, for use within namespace jaxflash.
+
+Only numbers and the names of operations reach the text. `a` is any object with
+`a.template read<T, kArray>(int offset)`, where kArray counts in `Sides.arrays`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxflash._functions.derivatives import differentiate
+from jaxflash._functions.program import ARGUMENTS, Node, Program
+
+HEADER = "operations.h"
+
+TYPES = {
+    "bool": "bool",
+    "int8": "op::i8",
+    "int16": "short",
+    "int32": "int",
+    "int64": "i64",
+    "uint8": "op::u8",
+    "uint16": "op::u16",
+    "uint32": "u32",
+    "uint64": "u64",
+    "float32": "float",
+    "float64": "double",
+}
+
+_QUICK = ("div", "exp", "log", "logistic", "tanh")  # their float32 versions may be inexact
+_INDICES = "int batch, int head, int query, int key"
+
+
+def score_struct(program: Program, wanted: tuple[int, ...] = ()) -> str:
+    """`struct ScoreFunction`. `wanted` is `Wanted.arrays`."""
+    full, slope, sites = differentiate(program, wanted)
+    real = TYPES[program.nodes[program.result].dtype]
+    parameters = f"const A& a, {real} score, {_INDICES}"
+
+    def method(signature: str, results: Sequence[int], ending: Sequence[str]) -> list[str]:
+        # Were the derivative's comparisons to count, the value would differ between the passes.
+        exact = program.decisive | {i for i in full.decisive if i >= len(program.nodes)}
+        return _method(signature, full, exact, results, ending)
+
+    additions = [
+        f"add.template to<{number}, {site.array}>"
+        f"({_name(full, site.offset)}, d_value * {_name(full, site.slope)});"
+        for number, site in enumerate(sites)
+    ]
+    members = [
+        f"static constexpr int kSites = {len(sites)};",
+        "template <class A>",
+        *method(f"{real} value({parameters})", [full.result], [_return(full, full.result)]),
+        "template <class A>",
+        *method(f"{real} slope({parameters})", [slope], [_return(full, slope)]),
+        "template <class A, class Add>",
+        *method(
+            f"void pull_back({parameters}, {real} d_value, Add& add)",
+            [x for site in sites for x in (site.offset, site.slope)],
+            additions,
+        ),
+    ]
+    return _struct("ScoreFunction", members)
+
+
+def mask_struct(program: Program, number: int) -> str:
+    """`struct MaskFunction<number>`."""
+    signature, result = f"bool visible(const A& a, {_INDICES})", program.result
+    method = _method(signature, program, program.decisive, [result], [_return(program, result)])
+    return _struct(f"MaskFunction{number}", ["template <class A>", *method])
+
+
+def _struct(name: str, members: Sequence[str]) -> str:
+    return "\n".join([f"struct {name} {{", *(f"  {line}" for line in members), "};\n"])
+
+
+def _method(
+    signature: str,
+    program: Program,
+    exact: frozenset[int],
+    results: Sequence[int],
+    ending: Sequence[str],
+) -> list[str]:
+    lines = [
+        f"const {TYPES[program.nodes[i].dtype]} v{i} = {_expression(program, i, i in exact)};"
+        for i in program.needed_for(results)
+        if program.nodes[i].op not in ("constant", *ARGUMENTS)
+    ]
+    return [f"static JF_INLINE {signature} {{", *(f"  {x}" for x in (*lines, *ending)), "}"]
+
+
+def _name(program: Program, index: int) -> str:
+    node = program.nodes[index]
+    return (
+        _literal(node)
+        if node.op == "constant"
+        else node.op
+        if node.op in ARGUMENTS
+        else f"v{index}"
+    )
+
+
+def _return(program: Program, index: int) -> str:
+    return f"return {_name(program, index)};"
+
+
+def _expression(program: Program, index: int, is_exact: bool) -> str:
+    node = program.nodes[index]
+    op, inputs = node.op, [_name(program, i) for i in node.value_inputs]
+    if op == "read":
+        return f"a.template read<{TYPES[node.dtype]}, {node.number}>({inputs[0]})"
+    if op in ("with_rule", "stop_gradient"):
+        return inputs[0]
+    if op == "convert":
+        return f"op::convert<{TYPES[node.dtype]}>({inputs[0]})"
+    if op in ("div", "rem") and (divisor := program.nodes[node.inputs[1]]).op == "constant":
+        if not node.is_float and divisor.value > 0:
+            return f"{inputs[0]} {'/' if op == 'div' else '%'} {inputs[1]}"
+        if node.is_float and op == "div" and (factor := _reciprocal(divisor, is_exact)):
+            return f"{inputs[0]} * {_literal(factor)}"
+    if node.dtype == "float32" and op in _QUICK and not is_exact:
+        op = f"quick_{op}"
+    if node.is_float and op == "mul" and is_exact:
+        op = "unfused_mul"
+    return f"op::{op}({', '.join(inputs)})"
+
+
+def _reciprocal(divisor: Node, is_exact: bool) -> Node | None:
+    """Unless it would lose too many bits, or any where the quotient must be exact."""
+    size = abs(float(divisor.value))
+    if not 2.0**-120 < size < 2.0**120 or (is_exact and np.frexp(size)[0] != 0.5):
+        return None
+    return Node.constant(1 / divisor.value, divisor.dtype)
+
+
+def _literal(node: Node) -> str:
+    value = node.value
+    if not node.is_float:
+        fits_int = -(2**31) < int(value) < 2**31
+        return f"{TYPES[node.dtype]}({int(value) if fits_int else f'{node.number:#x}ull'})"
+    if np.isfinite(value):
+        return float(value).hex() + ("f" if node.dtype == "float32" else "")
+    return f"{TYPES[node.dtype]}(op::from_bits({Node.constant(value, 'float32').number:#x}u))"

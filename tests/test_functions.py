@@ -1,0 +1,153 @@
+"""Score and mask functions against the accuracy rule, on every entry point."""
+
+import functools
+from dataclasses import replace
+
+import function_recipes as recipes
+import jax
+import jax.numpy as jnp
+import mask_recipes
+import numpy as np
+import pytest
+from accuracy import assert_accurate, run_jaxflash, violations
+from caches import run_paged
+from reference import ScoreRecipe, random_array, random_problem
+
+import jaxflash
+from examples import score_functions
+
+WIDTHS = np.int32([[70, 9], [200, 33], [1, 64]])
+LENGTHS = dict(
+    query_seq_lengths=np.int32([70, 0, 33]), key_value_seq_lengths=np.int32([150, 20, 41])
+)
+
+EXAMPLES = {
+    "t5": dict(score_mod=recipes.T5, table=random_array(2, 32, dtype=jnp.bfloat16)),
+    "alibi": dict(score_mod=recipes.ALIBI, table=np.float32([0.25, 0.01]), is_causal=True),
+    "soft_cap": dict(score_mod=recipes.SOFT_CAP, scale=0.5),
+    "prefix_lm": dict(mask=recipes.prefix_lm(np.int32([5, 170]))),
+    "neighbourhood": dict(mask=recipes.neighbourhood(13, 20, 5)),
+    "dilated_window": dict(mask=recipes.dilated_window(50, 4)),
+}
+
+
+def gated_problem(**options):
+    options = dict(score_mod=recipes.GATED, table=random_array(3, 2, 5)) | options
+    return random_problem(3, 70, 2, 64, key_length=150, **options)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples(backend, name):
+    assert_accurate(random_problem(2, 260, 2, 64, **EXAMPLES[name]))
+
+
+def test_the_rule_notices_one_wrong_bucket(on_cpu):
+    problem = random_problem(2, 260, 2, 64, **EXAMPLES["t5"])
+    wrong = recipes.T5._replace(build=functools.partial(score_functions.t5_bias, max_distance=120))
+    assert "dtable" in violations(problem, run_jaxflash(replace(problem, score_mod=wrong)))
+
+
+@pytest.mark.parametrize(("seed", "dtype"), enumerate(["bfloat16", "float16", "float32"]))
+def test_random_expressions(backend, seed, dtype):
+    recipe = recipes.random_recipe(seed)
+    assert_accurate(gated_problem(score_mod=recipe, dtype=jnp.dtype(dtype), query_offset=-9))
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_with_every_other_option(backend, implementation):
+    mask = recipes.stripes(WIDTHS) | mask_recipes.prefix(2) & recipes.prefix_lm(np.int32([1, 0, 9]))
+    problem = gated_problem(
+        key_heads=1,
+        mask=mask,
+        local_window_size=(100, 30),
+        query_offset=np.int32([60, 0, -5]),
+        scale=np.array(0.2, np.float32),
+        logits_soft_cap=4.0,
+        bias=random_array(2, 70, 150),
+        alibi_slopes=np.float32([0.02, 0.1]),
+        sinks=random_array(2),
+        dropout_rate=0.2,
+        layout="BNTH",
+        implementation=implementation,
+        **LENGTHS,
+    )
+    assert_accurate(problem)
+
+
+def test_packed_sequences_have_their_own_numbers_and_positions(backend):
+    mask = recipes.stripes(WIDTHS, lambda x: x.classify(150, batch=3, heads=2))
+    assert_accurate(gated_problem(mask=mask, query_offset="end", spare_rows=(3, 2), **LENGTHS))
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_pages(backend, is_ragged):
+    problem = gated_problem(mask=recipes.stripes(WIDTHS), query_offset="end", **LENGTHS)
+    score_mod = recipes.GATED.build(problem.table)
+    plain = replace(problem, score_mod=None, table=None)
+    assert_accurate(problem, run_paged(plain, 16, is_ragged, score_mod=score_mod))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [dict(query_length=64, batch=1, heads=1), dict(query_length=999, batch=4, heads=3)],
+    ids=["too_few", "too_many"],
+)
+def test_a_classification_for_other_sizes_is_still_right(backend, sizes):
+    """The one block of the smaller is wholly visible."""
+    mask = recipes.stripes(WIDTHS, lambda x: x.classify(**sizes) | jaxflash.masks.prefix(0))
+    offset = np.int32([-30, 80, 0])
+    assert_accurate(gated_problem(score_mod=None, table=None, mask=mask, query_offset=offset))
+
+
+def test_hidden_scores_contribute_nothing_even_as_nan_or_through_an_infinite_slope(backend):
+    """Past the diagonal the root is NaN. A gate of 0 hides its scores, and all of the first row."""
+
+    def formula(score, gate, batch, head, query, key):
+        return score * jnp.sqrt((query - key + 9) / 50) + jnp.log(gate)
+
+    table = abs(random_array(3, 2, 5)) + 0.5
+    table[..., 0] = 0
+    results = assert_accurate(
+        gated_problem(score_mod=recipes.with_table(formula), table=table, is_causal=True)
+    )
+    assert (results["residual"][:, 0] == -np.inf).all()
+
+
+def test_work_on_whole_arrays_and_scalars_has_gradients_too(backend):
+    def build(table):
+        return lambda s, b, h, q, k: s * table[0] + jnp.cumsum(table)[1:][h] * (k % 2)
+
+    def by_hand(table):
+        first, sums = table[0], jnp.cumsum(table)[1:]
+        bias = sums[:, None, None] * (jnp.arange(150) % 2)
+        return jaxflash.dot_product_attention(q, k, v, bias, scale=first / 8, precision="highest")
+
+    def by_function(table):
+        return jaxflash.dot_product_attention(q, k, v, score_mod=build(table), precision="highest")
+
+    problem = gated_problem(dtype=np.float32)
+    q, k, v, table = problem.query, problem.key, problem.value, jnp.array([0.7, -0.2, 1.1])
+    found, expected = (
+        jax.jit(jax.grad(lambda x, f=f: jnp.vdot(f(x), problem.d_output)))(table)
+        for f in (by_function, by_hand)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_a_function_that_ignores_the_score(backend):
+    recipe = ScoreRecipe(
+        lambda _: lambda s, b, h, q, k: k % 4, lambda s, e, b, h, q, k: 0 * s + k % 4
+    )
+    assert not assert_accurate(gated_problem(score_mod=recipe, table=None))["dq"].any()
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 7), (2, 0, 7), (2, 5, 0)], ids=str)
+def test_empty_axes(on_cpu, sizes):
+    batch, length, key_length = sizes
+    options = EXAMPLES["alibi"] | EXAMPLES["dilated_window"]
+    assert_accurate(random_problem(batch, length, 2, 8, key_length=key_length, **options))
+
+
+def test_the_example_runs(on_cpu):
+    results = score_functions.main(["--side", "4"])
+    assert all(0 < abs(x).max() < np.inf for x in jax.device_get(results).values())
