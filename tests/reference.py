@@ -17,7 +17,7 @@ GRADIENT_NAMES = {"scale": "dscale", "bias": "dbias", "alibi_slopes": "dslopes",
 
 
 class ScoreRecipe(NamedTuple):
-    """A score function that reads at most one element of `Problem.table`, whose gradient is dtable."""
+    """A score function that reads at most one element of `Problem.table` for each score."""
 
     build: Callable  # from the table to the `score_mod` under test
     formula: Callable  # of (score, element, batch, head, query, key): whole arrays, in jax.numpy

@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxflash
@@ -63,6 +64,12 @@ def test_the_page_on_masks_runs_and_builds_the_masks_pictured(on_cpu, drawing):
     }
     for name, dense in built.items():
         assert (dense == pictured[name]).all(), name
+
+
+def test_the_page_on_functions_runs_and_only_past_distances_have_gradients(on_cpu):
+    d_table = jax.device_get(run_code_of("functions.md")["d_table"])
+    assert d_table[:, :9].all()
+    assert not d_table[:, 9:].any()
 
 
 def test_the_page_on_frameworks_runs_and_converts_the_model(on_cpu):

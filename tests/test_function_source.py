@@ -244,6 +244,8 @@ def test_indexing_within_and_outside_the_bounds(run_cpp):
         lambda t, q, k: t[:, k][q] + t[q, ::2][k],
         lambda t, q, k: t[q.astype(jnp.uint8), k.astype(jnp.uint32)],
         lambda t, q, k: t[q, 0] * t[ids[q], ids[k]],
+        lambda t, q, k: t[jnp.clip(q, -1, 1) + 1, jnp.clip(k, -2, 2) + 1] + t[q & 3, k % 4],
+        lambda t, q, k: t[jnp.maximum(q, 0) + 1, 3 - jnp.where(k > 0, 4, jnp.minimum(k, 0))],
         lambda t, q, k: jnp.take(t[q], k),
         lambda t, q, k: jnp.take(t[q], k, mode="wrap") + jnp.take(t[k], q, mode="clip"),
         lambda t, q, k: t.at[q, k].get(mode="fill", fill_value=-3),
@@ -329,6 +331,12 @@ def test_the_source_is_lean():
     value = text[: text.index("slope(")]
     expected = {"quick_tanh", "shift_right_arithmetic", "bit_and", "convert", "add"}
     assert set(re.findall(r"op::(\w+)", value)) == expected
+
+
+def test_an_index_that_was_clipped_is_not_checked_again():
+    ids = jnp.arange(9)
+    program = trace.mask_function(lambda b, h, q, k: ids[jnp.clip(k, -4, 4) + 4] > 0).program
+    assert re.findall(r"op::(\w+)", cpp.mask_struct(program, 0)) == ["max", "min", "add", "gt"]
 
 
 def test_a_program_knows_what_its_parts_depend_on():

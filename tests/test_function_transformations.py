@@ -28,13 +28,6 @@ def problem_with_both(seed=1, **options):
     return random_problem(2, 20, 4, 64, score_mod=recipes.GATED, table=table, seed=seed, **options)
 
 
-def step_with_a_static_mask(problem):
-    """The mask's arrays are closed over, so they are whole on every device."""
-    step, arguments = make_step(problem)
-    arguments.pop("mask", None)
-    return step, arguments
-
-
 @pytest.mark.parametrize("mapped", [("table",), ARRAYS], ids=["table", "arrays"])
 def test_vmap_changes_no_index(backend, mapped):
     first, other = problem_with_both(), problem_with_both(2)
@@ -54,7 +47,7 @@ def test_vmap_changes_no_index(backend, mapped):
 def test_indices_are_global_under_sharding(kind, key_heads, implementation):
     mask = recipes.stripes(WIDTHS, lambda x: x.classify(24, batch=2, heads=4))
     problem = problem_with_both(mask=mask, key_heads=key_heads, implementation=implementation)
-    (step, arguments), mesh = step_with_a_static_mask(problem), make_mesh(kind)
+    (step, arguments), mesh = make_step(problem), make_mesh(kind)
     arguments = jax.device_put(arguments, shardings_of(mesh, arguments, table=P()))
     with jax.set_mesh(mesh):
         compiled = quick_jit(step).lower(arguments).compile()
@@ -118,7 +111,7 @@ def test_higher_derivatives_and_forward_mode_in_float64(on_cpu):
 
 def test_export(backend):
     problem = problem_with_both()
-    step, arguments = step_with_a_static_mask(problem)
+    step, arguments = make_step(problem)
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxflash_cuda_launch")]
     platforms = ["cuda" if backend == "gpu" else "cpu"]
     exported = jax.export.export(jax.jit(step), platforms=platforms, disabled_checks=allowed)

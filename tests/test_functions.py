@@ -47,7 +47,7 @@ def test_the_rule_notices_one_wrong_bucket(on_cpu):
     assert "dtable" in violations(problem, run_jaxflash(replace(problem, score_mod=wrong)))
 
 
-@pytest.mark.parametrize(("seed", "dtype"), enumerate(["bfloat16", "float16", "float32"]))
+@pytest.mark.parametrize(("seed", "dtype"), [(0, "bfloat16"), (1, "float16"), (2, "float32")])
 def test_random_expressions(backend, seed, dtype):
     recipe = recipes.random_recipe(seed)
     assert_accurate(gated_problem(score_mod=recipe, dtype=jnp.dtype(dtype), query_offset=-9))
@@ -113,25 +113,17 @@ def test_hidden_scores_contribute_nothing_even_as_nan_or_through_an_infinite_slo
     assert (results["residual"][:, 0] == -np.inf).all()
 
 
-def test_work_on_whole_arrays_and_scalars_has_gradients_too(backend):
+@pytest.mark.parametrize("is_scalar", [False, True])
+def test_work_on_a_whole_array_is_done_outside_and_has_a_gradient(backend, is_scalar):
+    """No kernel has `lgamma`."""
+
     def build(table):
-        return lambda s, b, h, q, k: s * table[0] + jnp.cumsum(table)[1:][h] * (k % 2)
+        return lambda s, b, h, q, k: s * jax.lax.lgamma(table)[1 if is_scalar else h]
 
-    def by_hand(table):
-        first, sums = table[0], jnp.cumsum(table)[1:]
-        bias = sums[:, None, None] * (jnp.arange(150) % 2)
-        return jaxflash.dot_product_attention(q, k, v, bias, scale=first / 8, precision="highest")
-
-    def by_function(table):
-        return jaxflash.dot_product_attention(q, k, v, score_mod=build(table), precision="highest")
-
-    problem = gated_problem(dtype=np.float32)
-    q, k, v, table = problem.query, problem.key, problem.value, jnp.array([0.7, -0.2, 1.1])
-    found, expected = (
-        jax.jit(jax.grad(lambda x, f=f: jnp.vdot(f(x), problem.d_output)))(table)
-        for f in (by_function, by_hand)
+    recipe = ScoreRecipe(
+        build, lambda s, x, *_: s * jax.lax.lgamma(x), lambda b, h, q, k: 1 if is_scalar else h
     )
-    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    assert_accurate(gated_problem(score_mod=recipe, table=np.float32([0.3, 3.5])))
 
 
 def test_a_function_that_ignores_the_score(backend):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxflash._functions import operations
+from jaxflash._functions import bounds, operations
 from jaxflash._functions.program import Node, Program
 
 
@@ -13,13 +13,17 @@ class Builder:
     """Values are indices into `nodes`."""
 
     def __init__(self, nodes: Sequence[Node] = ()) -> None:
-        self.nodes = list(nodes)
-        self._indices = {node: index for index, node in enumerate(nodes)}
+        self.nodes: list[Node] = []
+        self._bounds: list[bounds.Bounds | None] = []
+        self._indices: dict[Node, int] = {}
+        for node in nodes:
+            self.add(node)
 
     def add(self, node: Node) -> int:
         if node not in self._indices:
             self._indices[node] = len(self.nodes)
             self.nodes.append(node)
+            self._bounds.append(bounds.of(node, [self._bounds[x] for x in node.inputs]))
         return self._indices[node]
 
     def constant(self, value: Any, dtype: str = "int32") -> int:
@@ -86,7 +90,14 @@ class Builder:
                     return other
         if op == "ne" and self.dtype(inputs[0]) == "bool" and values[1] == np.False_:
             return inputs[0]
-        return None
+        return self._by_order(op, *inputs) if op in ("min", "max", "lt") else None
+
+    def _by_order(self, op: str, x: int, y: int) -> int | None:
+        """Drops a check that the bounds settle, such as those on an index that was clipped."""
+        first, second = self._bounds[x], self._bounds[y]
+        if first and second and first[0] >= second[1]:
+            return self.constant(False, "bool") if op == "lt" else y if op == "min" else x
+        return x if first and second and first[1] <= second[0] and op == "min" else None
 
     def _floored(self, condition: int, corrected: int, truncated: int) -> int | None:
         """Finds jax.numpy's `//` and `%` by a power of 2, which NVRTC leaves as six operations."""

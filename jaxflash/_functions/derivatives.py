@@ -51,7 +51,9 @@ def differentiate(program: Program, wanted: tuple[int, ...] = ()) -> Derivatives
 
     with jax.enable_x64(any(x.dtype.endswith("64") for x in program.nodes)):
         closed = jax.make_jaxpr(slopes)(*(jax.ShapeDtypeStruct((), build.dtype(i)) for i in leaves))
-        slope, *found = Translator(build, "The derivative of `score_mod`").scalar(closed, leaves)
+        translator = Translator(build, "The derivative of `score_mod`")
+        slope, *found = translator.scalar(closed, leaves)
+    assert not translator.arrays, "a derivative's constants must be literals"
     sites = tuple(
         Site(build.nodes[read].number, build.nodes[read].inputs[0], build.convert(x, dtype))
         for read, x in zip(reads, found, strict=True)

@@ -21,7 +21,7 @@ def evaluate(program: Program, arguments: Mapping[str, Any], read: Read) -> jax.
         if node.op in ARGUMENTS:
             value = arguments[node.op]
         elif node.op == "constant":
-            value = jnp.asarray(node.value)
+            value = node.value
         elif node.op == "read":
             value = read(node, *inputs)
         elif node.op == "convert":

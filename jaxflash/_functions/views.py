@@ -117,10 +117,13 @@ def _gather(build: Builder, inputs: list[View], shape: Shape, params: Any) -> El
             checks.append(build.apply("eq", start, build.convert(clipped, build.dtype(start))))
             places[axis] = build.apply("add", clipped, places[axis])
         value = x.at(tuple(places))
+        outside = value
         if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            filler = build.constant(params["fill_value"], build.dtype(value))
-            for is_inside in checks:
-                value = build.apply("select", is_inside, value, filler)
+            outside = build.constant(params["fill_value"], build.dtype(value))
+        elif params["mode"] != lax.GatherScatterMode.CLIP and build.nodes[value].is_float:
+            outside = build.apply("stop_gradient", value)  # JAX's transpose drops such an index
+        for is_inside in checks:
+            value = build.apply("select", is_inside, value, outside)
         return value
 
     return at
