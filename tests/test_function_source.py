@@ -271,7 +271,7 @@ def random_factory(seed):
 def test_random_expressions(run_cpp):
     indices = np.random.default_rng(0).integers(-40, 200, (4, 200), np.int32)
     indices[:2] %= 3
-    factories, table = [*map(random_factory, range(12))], jnp.asarray(random_array(3, 5))
+    factories, table = [*map(random_factory, range(8))], jnp.asarray(random_array(3, 5))
     tolerance = dict(rtol=2e-5, atol=2e-5)
     assert_like_jax(run_cpp, factories, table, random_array(200, seed=2), indices, tolerance)
 

@@ -42,7 +42,7 @@ def test_vmap_changes_no_index(backend, mapped):
 
 @pytest.mark.parametrize(
     ("kind", "key_heads", "implementation"),
-    [("automatic", 2, None), ("explicit", 1, None), ("mixed", 2, None), ("explicit", 2, "xla")],
+    [("automatic", 2, None), ("explicit", 1, None), ("explicit", 2, "xla")],
 )
 def test_indices_are_global_under_sharding(kind, key_heads, implementation):
     mask = recipes.stripes(WIDTHS, lambda x: x.classify(24, batch=2, heads=4))

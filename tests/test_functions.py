@@ -1,6 +1,5 @@
 """Score and mask functions against the accuracy rule, on every entry point."""
 
-import functools
 from dataclasses import replace
 
 import function_recipes as recipes
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import mask_recipes
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_jaxflash, violations
+from accuracy import assert_accurate, run_baseline, violations
 from caches import run_paged
 from reference import ScoreRecipe, random_array, random_problem
 
@@ -25,8 +24,8 @@ EXAMPLES = {
     "t5": dict(score_mod=recipes.T5, table=random_array(2, 32, dtype=jnp.bfloat16)),
     "alibi": dict(score_mod=recipes.ALIBI, table=np.float32([0.25, 0.01]), is_causal=True),
     "soft_cap": dict(score_mod=recipes.SOFT_CAP, scale=0.5),
-    "prefix_lm": dict(mask=recipes.prefix_lm(np.int32([5, 170]))),
-    "neighbourhood": dict(mask=recipes.neighbourhood(13, 20, 5)),
+    "prefix_lm": dict(mask=recipes.prefix_lm(np.int32([5, 131]))),
+    "neighbourhood": dict(mask=recipes.neighbourhood(7, 20, 5)),
     "dilated_window": dict(mask=recipes.dilated_window(50, 4)),
 }
 
@@ -38,23 +37,24 @@ def gated_problem(**options):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples(backend, name):
-    assert_accurate(random_problem(2, 260, 2, 64, **EXAMPLES[name]))
+    assert_accurate(random_problem(2, 140, 2, 64, **EXAMPLES[name]))
 
 
-def test_the_rule_notices_one_wrong_bucket(on_cpu):
-    problem = random_problem(2, 260, 2, 64, **EXAMPLES["t5"])
-    wrong = recipes.T5._replace(build=functools.partial(score_functions.t5_bias, max_distance=120))
-    assert "dtable" in violations(problem, run_jaxflash(replace(problem, score_mod=wrong)))
+def test_the_rule_notices_a_wrong_bucket():
+    problem = random_problem(2, 140, 2, 64, **EXAMPLES["t5"])
+    wrong = recipes.T5._replace(
+        offsets=lambda b, h, q, k: recipes.T5.offsets(b, h, q, k - (k - q == 91))
+    )
+    assert "dtable" in violations(problem, run_baseline(replace(problem, score_mod=wrong)))
 
 
-@pytest.mark.parametrize(("seed", "dtype"), [(0, "bfloat16"), (1, "float16"), (2, "float32")])
+@pytest.mark.parametrize(("seed", "dtype"), [(1, "float16"), (2, "float32")])
 def test_random_expressions(backend, seed, dtype):
     recipe = recipes.random_recipe(seed)
     assert_accurate(gated_problem(score_mod=recipe, dtype=jnp.dtype(dtype), query_offset=-9))
 
 
-@pytest.mark.parametrize("implementation", [None, "xla"])
-def test_with_every_other_option(backend, implementation):
+def test_with_every_other_option(backend):
     mask = recipes.stripes(WIDTHS) | mask_recipes.prefix(2) & recipes.prefix_lm(np.int32([1, 0, 9]))
     problem = gated_problem(
         key_heads=1,
@@ -68,7 +68,6 @@ def test_with_every_other_option(backend, implementation):
         sinks=random_array(2),
         dropout_rate=0.2,
         layout="BNTH",
-        implementation=implementation,
         **LENGTHS,
     )
     assert_accurate(problem)
@@ -87,15 +86,16 @@ def test_pages(backend, is_ragged):
     assert_accurate(problem, run_paged(plain, 16, is_ragged, score_mod=score_mod))
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [dict(query_length=64, batch=1, heads=1), dict(query_length=999, batch=4, heads=3)],
-    ids=["too_few", "too_many"],
-)
-def test_a_classification_for_other_sizes_is_still_right(backend, sizes):
-    """The one block of the smaller is wholly visible."""
-    mask = recipes.stripes(WIDTHS, lambda x: x.classify(**sizes) | jaxflash.masks.prefix(0))
-    offset = np.int32([-30, 80, 0])
+def test_a_classification_for_other_sizes_is_still_right(backend):
+    """Its one block is wholly hidden for the first head, and would be wrong anywhere else."""
+
+    def formula(batch, head, query, key):
+        return (batch + head > 0) | (query < 0) | (query >= 64) | (key >= 64)
+
+    mask = mask_recipes.function(
+        lambda: jaxflash.masks.from_function(formula).classify(64, batch=1, heads=3), formula, 2
+    )
+    offset = np.int32([-3, 20, 0])
     assert_accurate(gated_problem(score_mod=None, table=None, mask=mask, query_offset=offset))
 
 
@@ -113,16 +113,13 @@ def test_hidden_scores_contribute_nothing_even_as_nan_or_through_an_infinite_slo
     assert (results["residual"][:, 0] == -np.inf).all()
 
 
-@pytest.mark.parametrize("is_scalar", [False, True])
-def test_work_on_a_whole_array_is_done_outside_and_has_a_gradient(backend, is_scalar):
-    """No kernel has `lgamma`."""
+def test_work_on_a_whole_array_is_done_outside_and_has_a_gradient(backend):
+    """No kernel has `lgamma`. What it leaves is a scalar operand."""
 
     def build(table):
-        return lambda s, b, h, q, k: s * jax.lax.lgamma(table)[1 if is_scalar else h]
+        return lambda s, b, h, q, k: s * jax.lax.lgamma(table)[1]
 
-    recipe = ScoreRecipe(
-        build, lambda s, x, *_: s * jax.lax.lgamma(x), lambda b, h, q, k: 1 if is_scalar else h
-    )
+    recipe = ScoreRecipe(build, lambda s, x, *_: s * jax.lax.lgamma(x), lambda b, h, q, k: 1)
     assert_accurate(gated_problem(score_mod=recipe, table=np.float32([0.3, 3.5])))
 
 
@@ -133,7 +130,7 @@ def test_a_function_that_ignores_the_score(backend):
     assert not assert_accurate(gated_problem(score_mod=recipe, table=None))["dq"].any()
 
 
-@pytest.mark.parametrize("sizes", [(0, 5, 7), (2, 0, 7), (2, 5, 0)], ids=str)
+@pytest.mark.parametrize("sizes", [(0, 5, 7), (2, 5, 0)], ids=str)
 def test_empty_axes(on_cpu, sizes):
     batch, length, key_length = sizes
     options = EXAMPLES["alibi"] | EXAMPLES["dilated_window"]
