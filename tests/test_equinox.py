@@ -44,7 +44,9 @@ def run(layer, *inputs, **options):
     return output_and_gradients(apply, weights, *inputs)
 
 
-@pytest.mark.parametrize(("method", "added"), [("__init__", {"num_kv_heads"}), ("__call__", ())])
+@pytest.mark.parametrize(
+    ("method", "added"), [("__init__", {"num_kv_heads"}), ("__call__", {"score_mod"})]
+)
 def test_the_signatures_are_those_of_equinox(method, added):
     def parameters(cls):
         found = inspect.signature(getattr(cls, method)).parameters.values()

@@ -28,7 +28,8 @@ def table():
         (lambda s, b, h, q, k: lax.cond(q > k, jnp.sin, jnp.cos, s), "`cond`", "jnp.where"),
         (lambda s, b, h, q, k: table()[h].sum(), "`reduce_sum`", "over 40 elements"),
         (lambda s, b, h, q, k: jax.nn.relu(table()[h])[k], "`custom_jvp_call`", "Index the array"),
-        (lambda s, b, h, q, k: abs(s * 1j), "`convert_element_type`", "dtype complex64"),
+        (lambda s, b, h, q, k: abs(s.astype("complex64")), "`convert_element_type`", "complex64"),
+        (lambda s, b, h, q, k: lax.bitcast_convert_type(k, "int8")[0], "`bitcast.*", "32 bits"),
     ],
 )
 def test_an_unsupported_operation_is_named_with_its_line(function, name, remedy):

@@ -224,7 +224,14 @@ def test_each_real_function_and_its_slope(run_cpp):
     names = "sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sin cos tan asin acos atan"
     names += " sinh cosh asinh acosh atanh erf erfc abs neg square"
     unary = [getattr(lax, name) for name in names.split()]
-    unary += [jnp.log2, jax.nn.relu, jax.nn.softplus, straight_through, lambda x: x**-2]
+    unary += [
+        lambda x: jnp.copysign(2.0, x),
+        jnp.log2,
+        jax.nn.relu,
+        jax.nn.softplus,
+        straight_through,
+        lambda x: x**-2,
+    ]
     unary += [lambda x: x / 3, lambda x: jnp.clip(x, 0, 1), lambda x: lax.clamp(0.0, x, 1.0)]
     binary = [lax.div, lax.rem, lax.pow, lax.atan2, lax.max, reversed_gradient, operator.mod]
     factories = [lambda t, f=f: lambda s, *_: f(s) for f in unary]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import ARRAYS, assert_accurate, make_step
+from accuracy import assert_accurate, make_step
 from compiling import quick_jit
 from jax import P
 from meshes import GATHERS, ROWS, make_mesh, shardings_of
@@ -28,8 +28,8 @@ def problem_with_both(seed=1, **options):
     return random_problem(2, 20, 4, 64, score_mod=recipes.GATED, table=table, seed=seed, **options)
 
 
-@pytest.mark.parametrize("mapped", [("table",), ARRAYS], ids=["table", "arrays"])
-def test_vmap_changes_no_index(backend, mapped):
+def test_vmap_over_a_closed_over_array_changes_no_index(backend):
+    mapped = "table", "query"
     first, other = problem_with_both(), problem_with_both(2)
     problems = first, replace(first, **{name: getattr(other, name) for name in mapped})
     step, arguments = make_step(first)

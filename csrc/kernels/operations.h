@@ -6,9 +6,9 @@
 
 // The C library's function, with no header.
 #ifdef __CUDACC__
-#define JF_MATH(name) ::name
+#define JF_BUILTIN(name) ::name
 #else
-#define JF_MATH(name) __builtin_##name
+#define JF_BUILTIN(name) __builtin_##name
 #endif
 
 namespace jaxflash::op {
@@ -17,17 +17,22 @@ using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 
+template <class To, class From>
+JF_INLINE To bitcast(From x) {
+  To same;
+  JF_BUILTIN(memcpy)(&same, &x, sizeof(To));
+  return same;
+}
+JF_INLINE float from_bits(u32 bits) { return bitcast<float>(bits); }
+JF_INLINE u32 to_bits(float x) { return bitcast<u32>(x); }
+
 #ifdef __CUDACC__
-JF_INLINE float from_bits(u32 bits) { return __uint_as_float(bits); }
-JF_INLINE u32 to_bits(float x) { return __float_as_uint(x); }
 JF_INLINE int count_ones(u64 bits) { return __popcll(bits); }
 JF_INLINE int count_leading_zeros(u64 bits) { return __clzll(bits); }
 // Were it fused into a sum in only some kernels, they would disagree about a comparison.
 JF_INLINE float unfused_mul(float x, float y) { return __fmul_rn(x, y); }
 JF_INLINE double unfused_mul(double x, double y) { return __dmul_rn(x, y); }
 #else
-JF_INLINE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
-JF_INLINE u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 JF_INLINE int count_ones(u64 bits) { return __builtin_popcountll(bits); }
 JF_INLINE int count_leading_zeros(u64 bits) { return bits ? __builtin_clzll(bits) : 64; }
 JF_INLINE float unfused_mul(float x, float y) { return x * y; }
@@ -37,9 +42,9 @@ JF_INLINE double unfused_mul(double x, double y) { return x * y; }
 // For results that no comparison, rounding or index rests on, so a few ulps may be traded for
 // speed.
 JF_INLINE float quick_div(float x, float y) { return x / y; }
-JF_INLINE float quick_exp(float x) { return JF_MATH(expf)(x); }
-JF_INLINE float quick_log(float x) { return JF_MATH(logf)(x); }
-JF_INLINE float quick_tanh(float x) { return JF_MATH(tanhf)(x); }
+JF_INLINE float quick_exp(float x) { return JF_BUILTIN(expf)(x); }
+JF_INLINE float quick_log(float x) { return JF_BUILTIN(logf)(x); }
+JF_INLINE float quick_tanh(float x) { return JF_BUILTIN(tanhf)(x); }
 
 template <class T>
 constexpr bool kIsFloat = T(0.5) != T(0) && sizeof(T) > 1;
@@ -77,12 +82,12 @@ JF_INLINE auto own_bits(T x) {
   JF_INLINE Result name(T x, T y) {     \
     return Result(result);              \
   }
-#define JF_LIBRARY(name, function)                                  \
-  JF_INLINE float name(float x) { return JF_MATH(function##f)(x); } \
-  JF_INLINE double name(double x) { return JF_MATH(function)(x); }
-#define JF_LIBRARY_PAIR(name, function)                                         \
-  JF_INLINE float name(float x, float y) { return JF_MATH(function##f)(x, y); } \
-  JF_INLINE double name(double x, double y) { return JF_MATH(function)(x, y); }
+#define JF_LIBRARY(name, function)                                     \
+  JF_INLINE float name(float x) { return JF_BUILTIN(function##f)(x); } \
+  JF_INLINE double name(double x) { return JF_BUILTIN(function)(x); }
+#define JF_LIBRARY_PAIR(name, function)                                            \
+  JF_INLINE float name(float x, float y) { return JF_BUILTIN(function##f)(x, y); } \
+  JF_INLINE double name(double x, double y) { return JF_BUILTIN(function)(x, y); }
 
 JF_BINARY(eq, bool, x == y)
 JF_BINARY(ne, bool, x != y)

@@ -111,8 +111,8 @@ def _expression(program: Program, index: int, is_exact: bool) -> str:
         return f"a.template read<{TYPES[node.dtype]}, {node.number}>({inputs[0]})"
     if op in ("with_rule", "stop_gradient"):
         return inputs[0]
-    if op == "convert":
-        return f"op::convert<{TYPES[node.dtype]}>({inputs[0]})"
+    if op in ("convert", "bitcast"):
+        return f"op::{op}<{TYPES[node.dtype]}>({inputs[0]})"
     if op in ("div", "rem") and (divisor := program.nodes[node.inputs[1]]).op == "constant":
         if not node.is_float and divisor.value > 0:
             return f"{inputs[0]} {'/' if op == 'div' else '%'} {inputs[1]}"

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxflash._functions import operations
 from jaxflash._functions.builder import Builder
+from jaxflash._functions.program import Node
 
 _SHORT_FLOATS = ("bfloat16", "float16")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -51,6 +52,13 @@ def _one_minus_square(build: Builder, xs: list[int], params: Any) -> int:
     return build.apply("mul", build.apply("add", one, *xs), build.apply("sub", one, *xs))
 
 
+def _polynomial(build: Builder, xs: list[int], params: Any) -> int:
+    x, *coefficients, total = xs
+    for coefficient in reversed(coefficients):
+        total = build.apply("add", build.apply("mul", total, x), coefficient)
+    return total
+
+
 def _select_n(build: Builder, xs: list[int], params: Any) -> int:
     which, value, *others = xs
     for number, other in enumerate(others, 1):
@@ -63,6 +71,10 @@ def _select_n(build: Builder, xs: list[int], params: Any) -> int:
 def _round(build: Builder, xs: list[int], params: Any) -> int:
     is_away = params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO
     return build.apply("round_away" if is_away else "round_even", *xs)
+
+
+def _bitcast(build: Builder, xs: list[int], params: Any) -> int:
+    return build.add(Node("bitcast", np.dtype(params["new_dtype"]).name, (xs[0],)))
 
 
 def _multiply(build: Builder, xs: list[int], params: Any) -> int:
@@ -83,9 +95,11 @@ RULES: dict[str, Rule] = {
     **{name: _direct(op) for name, op in _RENAMED.items()},
     **CHOICES,
     "convert_element_type": lambda build, xs, _: xs[0],  # every result is rounded to its dtype
+    "bitcast_convert_type": _bitcast,
     "integer_pow": lambda build, xs, params: _power(build, xs[0], params["y"]),
     "square": lambda build, xs, _: _power(build, xs[0], 2),
     "one_minus_square": _one_minus_square,
+    "polynomial": _polynomial,
     "round": _round,
     "mul": _multiply,
 }

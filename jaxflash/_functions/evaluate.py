@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxflash._functions import operations
@@ -26,6 +27,8 @@ def evaluate(program: Program, arguments: Mapping[str, Any], read: Read) -> jax.
             value = read(node, *inputs)
         elif node.op == "convert":
             value = inputs[0].astype(node.dtype)
+        elif node.op == "bitcast":
+            value = lax.bitcast_convert_type(inputs[0], np.dtype(node.dtype))
         elif node.op == "with_rule":
             value = _with_rule(*jnp.broadcast_arrays(*inputs))
         elif node.op == "div" and node.is_float and index in program.decisive:

@@ -21,6 +21,7 @@ class Node(NamedTuple):
     constant   has the bits `number`.
     read       the element of array `number` at the offset `inputs[0]`, which is always in bounds.
     convert    `inputs[0]` in this dtype.
+    bitcast    its bits as this dtype, which is as wide.
     with_rule  `inputs[0]`. The other inputs are pairs of a value and the derivative by it.
     """
 

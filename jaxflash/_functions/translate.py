@@ -192,6 +192,8 @@ def _obstacle(eqn: Any) -> str | None:
         )
     if odd := [x.dtype for x in types if not _is_supported(x)]:
         return f"on dtype {odd[0]}. Use booleans, integers, or floats of 16 bits or more"
+    if name == "bitcast_convert_type" and {x.dtype.itemsize for x in types} not in ({4}, {8}):
+        return f"from {types[0].dtype} to {types[1].dtype}. Use two dtypes of 32 bits, or of 64"
     if name in views.REDUCTIONS:
         terms = math.prod(types[0].shape[axis] for axis in eqn.params["axes"])
         if not 1 <= terms <= views.MOST_TERMS:
