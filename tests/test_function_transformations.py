@@ -56,6 +56,16 @@ def test_indices_are_global_under_sharding(kind, key_heads, implementation):
     assert all(np.prod([*map(int, x.split(","))]) <= problem.table.size for x in gathered)
 
 
+def test_an_explicitly_sharded_array_is_made_whole():
+    def classes(parts):
+        mask = masks.from_function(lambda b, h, q, k: k < parts[b].sum())
+        return mask.classify(64, batch=2).classes
+
+    with jax.set_mesh(make_mesh("explicit")):
+        found = quick_jit(classes)(jax.device_put(np.int32([[3, 1], [40, 30]]), P(None, "heads")))
+    assert jax.device_get(found).ravel().tolist() == [1, 3]
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_indices_are_local_in_shard_map_and_gradients_are_summed(implementation):
     problem = random_problem(2, 20, 4, 16, score_mod=recipes.T5, table=random_array(4, 32))

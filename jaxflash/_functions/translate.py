@@ -69,7 +69,7 @@ class Translator:
 
     def _operand(self, whole: Callable[[], Any], aval: Any) -> Value:
         build, number = self.build, len(self.arrays)
-        self.arrays.append(lambda: jnp.asarray(whole()).astype(_stored_in(aval.dtype)).ravel())
+        self.arrays.append(lambda: _flat(jnp.asarray(whole()).astype(_stored_in(aval.dtype))))
 
         def at(index: views.Index) -> int:
             if aval.size > _MOST_ELEMENTS:
@@ -211,6 +211,12 @@ def _alone(jaxpr: Any, eqn: Any) -> Callable[..., list[Any]]:
     own = eqn.replace(invars=inputs, outvars=outputs)
     single = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=[own])
     return functools.partial(jax.core.eval_jaxpr, single, [])
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    """Any score may read any element, so every device gets them all."""
+    mesh = jax.typeof(x).sharding.mesh
+    return (jax.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x).ravel()
 
 
 def _scalar(node: int) -> Value:
