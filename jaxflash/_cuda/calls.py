@@ -143,7 +143,7 @@ def backward(
         shape = wanted.bias_shape(call.sizes.batch_shape, bias)
         sums = bias_gradient.add_launches(call, tiling, shape, d_out, scratch)
         buffers = buffers._replace(bias=sums)
-    dq, dk, dv, d_bias, d_slopes = _run(call, arguments, buffers)
+    dq, dk, dv, d_bias, d_slopes, _ = _run(call, arguments, buffers)
     return Gradients(
         dq[..., : operands.query.shape[-1]],
         _key_gradient(dk, operands.key, variant),
