@@ -77,14 +77,7 @@ def _lower(function: Any, ctx: Any, *values: Any, tree: Any, variant: Variant, *
 
 
 def _route(back_end: ModuleType, variant: Variant) -> Any:
-    if not variant.functions:
-        return back_end
-    if back_end is _cuda:
-        raise NotImplementedError(
-            "The GPU kernels do not take `score_mod` or `masks.from_function`. Pass "
-            '`implementation="xla"`.'
-        )
-    return _Tiled
+    return _Tiled if variant.functions and back_end is _cpu else back_end
 
 
 class _Tiled:

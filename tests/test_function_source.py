@@ -35,6 +35,8 @@ struct Arrays {
   const void* const* data;
   const int* sizes;
   bool* strays;
+  JF_INLINE int difference(int query, int key) const { return op::sub(query, key); }
+  JF_INLINE float real_difference(int query, int key) const { return difference(query, key); }
   template <class T, int kArray>
   JF_INLINE T read(int offset) const {
     if (offset >= 0 && offset < sizes[kArray]) return static_cast<const T*>(data[kArray])[offset];
@@ -351,9 +353,27 @@ def test_a_program_knows_what_its_parts_depend_on():
     function = trace.score_function(lambda s, b, h, q, k: 2 * s + table[h, k] * gains[h], FLOAT32)
     derivatives = differentiate(function.program, (0,))
     (site,), dependence = derivatives.sites, derivatives.program.dependence
-    assert derivatives.constant_slope == 2
+    assert (
+        derivatives.has_constant_slope and derivatives.program.nodes[derivatives.slope].value == 2
+    )
     assert (site.array, dependence[site.offset]) == (0, {"head", "key"})
     assert dependence[site.slope] == {"head"}
     assert dependence[function.program.result] == {"score", "head", "key"}
     curved = trace.score_function(lambda s, *_: jnp.tanh(s), FLOAT32)
-    assert differentiate(curved.program).constant_slope is None
+    assert not differentiate(curved.program).has_constant_slope
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "is_rough"),
+    [
+        (lambda s, b, h, q, k: 50 * jnp.tanh(s / 50) - abs(q - k), True),
+        (lambda s, b, h, q, k: 100 * jnp.tanh(s / 100), False),
+        (lambda s, b, h, q, k: jnp.tanh(s) / 0.01, False),
+        (lambda s, b, h, q, k: k * jnp.tanh(s), False),
+        (lambda s, b, h, q, k: jnp.where(jnp.tanh(s) > 0.5, s, 0), False),
+    ],
+)
+def test_tanh_is_rough_only_where_its_error_stays_small(score_mod, is_rough):
+    program = trace.score_function(score_mod, FLOAT32).program
+    assert ("rough_tanh" in cpp.score_struct(program, may_be_rough=True)) == is_rough
+    assert "rough_tanh" not in cpp.score_struct(program)

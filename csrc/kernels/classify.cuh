@@ -2,7 +2,7 @@
 // queries, against just the keys that the band lets those see.
 #pragma once
 
-#include "pattern.h"
+#include "functions.cuh"
 #include "slots.cuh"
 #include "tile_table.cuh"
 
@@ -30,7 +30,9 @@ JF_INLINE void classify(const ClassifyParams& params) {
   const Span keys = band.keys_for(queries).overlap({first_key, first_key + kTileKv});
   Coverage coverage = kNoTile;
   if (!keys.empty()) {
-    coverage = Config::Pattern::at(problem.patterns, owner.example, head).coverage(queries, keys);
+    const GlobalNumbers numbers = {GlobalNumbers::of_example<Config>(problem, owner.example),
+                                   GlobalNumbers::of_head<Config>(problem, owner.example, head)};
+    coverage = pattern_of<Config>(problem, owner.example, head, numbers).coverage(queries, keys);
   }
 
   __shared__ TileBits of_warp[kWarps];

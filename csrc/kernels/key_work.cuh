@@ -39,7 +39,7 @@ struct KeyWork {
     const SlotOwner owner = slots.owner(batch, item.rank);
     if (!slots.is_used(owner)) return false;
     key_tile = owner.tile;
-    example.load(problem, owner.example);
+    example.template load<Config>(problem, owner.example);
     first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(batch, owner.example);
     const Span keys = {first_key(), first_key() + Config::kTileKv};
     query_tiles.start(example.sequence.band.queries_for(keys).tiles(kTileQ), params.by_keys,
@@ -49,9 +49,11 @@ struct KeyWork {
 
   JF_INLINE int first_key() const { return key_tile * Config::kTileKv; }
 
-  // Rows that the sequence does not own have an infinite offset, so they need no mask.
+  // Rows that the sequence does not own have an infinite offset, so they need no mask,
+  // unless a function may give them NaN.
   JF_INLINE Span queries(int tile) const {
-    return {tile * kTileQ, lesser((tile + 1) * kTileQ, example.sequence.query_rows)};
+    const int end = (tile + 1) * kTileQ;
+    return {tile * kTileQ, Config::kHasFunction ? end : lesser(end, example.sequence.query_rows)};
   }
 
   JF_INLINE u32 scratch_index(const Problem& problem, int head, int tile) const {

@@ -41,7 +41,19 @@ JF_INLINE double unfused_mul(double x, double y) { return x * y; }
 
 // For results that no comparison, rounding or index rests on, so a few ulps may be traded for
 // speed.
+#ifdef __CUDACC__
+JF_INLINE float quick_div(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+JF_INLINE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#else
 JF_INLINE float quick_div(float x, float y) { return x / y; }
+JF_INLINE float rough_tanh(float x) { return __builtin_tanhf(x); }
+#endif
 JF_INLINE float quick_exp(float x) { return JF_BUILTIN(expf)(x); }
 JF_INLINE float quick_log(float x) { return JF_BUILTIN(logf)(x); }
 JF_INLINE float quick_tanh(float x) { return JF_BUILTIN(tanhf)(x); }

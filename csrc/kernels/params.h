@@ -67,7 +67,7 @@ struct Tensor {
   }
 };
 
-constexpr int kMaxPatterns = 16;
+constexpr int kMaxPatterns = 16, kMaxArrays = 16;
 
 // Members for options that are off are left unset, but `sinks` and `value_scale` have null data.
 struct Problem {
@@ -78,7 +78,8 @@ struct Problem {
   u32 dropout_threshold;
   Sharing key_sharing, value_sharing;  // among batch elements
   Side scale, sequences, bias, slopes, sinks, seeds, page_table, value_scale;
-  Side patterns[kMaxPatterns];
+  Side example_numbers, head_numbers;  // among all shards, for functions
+  Side patterns[kMaxPatterns], arrays[kMaxArrays];
 
   JF_INLINE i64 head_index(int batch_index, int head) const {
     return i64(batch_index) * heads + head;
@@ -165,6 +166,7 @@ struct BackwardParamsOf {
   Input q, k, v, d_out, bias;
   Tensor dq, dk, dv;
   BackwardScratch scratch;
+  void* array_sums[kMaxArrays];  // zeroed; see score_function.cuh
   Side by_keys;
   int group_splits;  // parts into which the query heads of one key head are divided
   int section;       // see WorkOrder

@@ -164,12 +164,15 @@ struct NewTokens {
 };
 
 // The rest is for kernels that know their pattern when they are compiled. `at` builds it for one
-// head of one example from the call's pattern operands.
+// head of one example from the call's pattern operands. Only functions.cuh's leaves need a scope.
 
 struct Everything {
   static constexpr int kParts = 1;
 
-  static JF_INLINE Everything at(const Side*, int, int) { return {}; }
+  template <class... Scope>
+  static JF_INLINE Everything at(const Side*, int, int, Scope...) {
+    return {};
+  }
   JF_INLINE bool visible(int, int) const { return true; }
   JF_INLINE Coverage coverage(Span, Span) const { return {true, true}; }
 };
@@ -178,7 +181,8 @@ template <class Kind, int kOperand, int... kSizes>
 struct Leaf : Kind {
   static constexpr int kParts = 1;
 
-  static JF_INLINE Leaf at(const Side* operands, int example, int head) {
+  template <class... Scope>
+  static JF_INLINE Leaf at(const Side* operands, int example, int head, Scope...) {
     return {{operands[kOperand].template matrix<typename Kind::Value>(example, head), kSizes...}};
   }
 };
@@ -189,8 +193,10 @@ struct Combined {
   First first;
   Second second;
 
-  static JF_INLINE Combined at(const Side* operands, int example, int head) {
-    return {First::at(operands, example, head), Second::at(operands, example, head)};
+  template <class... Scope>
+  static JF_INLINE Combined at(const Side* operands, int example, int head, Scope... scope) {
+    return {First::at(operands, example, head, scope...),
+            Second::at(operands, example, head, scope...)};
   }
   // Both sides are always asked, since a branch for each score would cost more than it saves.
   JF_INLINE bool visible(int query, int key) const {

@@ -24,11 +24,6 @@ JF_INLINE float fast_exp2(float x) {
   return x;
 }
 
-JF_INLINE float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 JF_INLINE int lane_index() { return threadIdx.x % 32; }
 // The same, for warps with few registers. Nothing that depends on it is kept across a loop.
 JF_INLINE int fresh_lane_index() {

@@ -64,10 +64,12 @@ struct QueryWork {
   // Rows count from the start of the sequence.
   JF_INLINE int first_row() const { return first_query * kHeads; }
 
-  // Those of some rows. Others than the tile's own are never written, so they need no mask.
+  // Those of some rows. Others than the tile's own are never written, so they need no mask,
+  // unless a function may give them NaN, which would reach the slopes' gradient.
   JF_INLINE Span queries(int first, int rows) const {
     const Span all = {Packing<kHeads>::query(first), Packing<kHeads>::query(first + rows - 1) + 1};
-    return all.overlap({0, end_of_queries(example.sequence.query_rows)});
+    return all.overlap(
+        {0, end_of_queries(Config::kHasFunction ? all.end : example.sequence.query_rows)});
   }
 
   JF_INLINE PerRow scales(const Problem& problem, int first) const {
@@ -128,7 +130,7 @@ struct QueryWork {
     value_entry = problem.value_sharing.entry(own_batch);
     kv_head = u32(own_head) / (u32(problem.heads) / problem.kv_heads);
     first_query = tile * kTileQueries - params.query_shift;
-    example.load(problem, own_example, own_head);
+    example.template load<Config>(problem, own_example, own_head);
     head.template load<Config>(problem, own_example, own_head);
     has_sink = takes_sink && problem.sinks.data;
     sink = has_sink ? problem.sinks.scalar<float>(own_example, own_head) : -infinity();

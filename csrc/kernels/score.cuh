@@ -1,38 +1,43 @@
 // From a warp's query-key products to scores, and from the probabilities' gradients back:
 //
-//   score = cap * tanh(scale * product / cap) + bias - slope * |position - key|, then the mask
+//   score = cap * tanh(scale * product / cap) + bias - slope * |position - key|
 //
-// Every kernel comes here, so that both passes get the same bits. What is off compiles away.
+// and then the user's function and the mask. Every kernel comes here, so that both passes get the
+// same bits. What is off compiles away.
 #pragma once
 
 #include "bias.h"
-#include "mask.cuh"
+#include "score_function.cuh"
 #include "softmax.cuh"
 
 namespace jaxflash {
 
 // The loading warps look these two up, and pass them on through shared memory.
 struct ExampleValues {
-  int example;
+  int example, global_number;
   float scale;
   Sequence sequence;
 
   // The scale differs by head only in a forward over FP8.
+  template <class Config>
   JF_INLINE void load(const Problem& problem, int number, int head = 0) {
     scale = problem.scale.scalar<float>(number, head);
     sequence = problem.sequence(number);
     example = number;
+    if (Config::kReadsBatch) global_number = GlobalNumbers::of_example<Config>(problem, number);
   }
 };
 
 struct HeadValues {
-  int head;
+  int head, global_number;
   float slope;
   u32 seed;
 
   template <class Config>
   JF_INLINE void load(const Problem& problem, int example, int number) {
     head = number;
+    if (Config::kReadsHead)
+      global_number = GlobalNumbers::of_head<Config>(problem, example, number);
     if (Config::kHasSlopes) slope = problem.slopes.scalar<float>(example, number);
     if (Config::kHasDropout) seed = problem.seeds.scalar<u32>(example, number);
   }
@@ -71,6 +76,7 @@ class Scorer {
   using Tile = Fragment<kCols>;
   static constexpr bool kHasCap = Config::kHasCap, kHasSlopes = Config::kHasSlopes;
   static constexpr bool kIsFloat32 = Config::Element::kTerms > 1;
+  static constexpr bool kHasFunction = Config::kHasFunction;
   static constexpr bool kAdds = Config::Bias::kIsPresent || kHasSlopes;
   static constexpr int kHeads = Config::kPackedHeads;
   static_assert(kHeads == 1 || !(kTransposed || Config::Bias::kIsPresent || Config::kHasDropout));
@@ -96,11 +102,14 @@ class Scorer {
       kept_ = dropout_bits<kTransposed, kCols>({head.seed, problem_.dropout_threshold},
                                                {position, first.key});
     }
+    const GlobalNumbers numbers = {example.global_number, head.global_number};
+    if constexpr (kHasFunction)
+      function_.prepare(problem_, example.example, numbers, first, example.sequence.query_offset);
     visible_ = {};
     if (!note_.is_partial()) return;
     visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
     if (Config::kHasPattern && note_.pattern_cuts()) {
-      const auto pattern = Config::Pattern::at(problem_.patterns, example.example, head.head);
+      const auto pattern = pattern_of<Config>(problem_, example.example, head.head, numbers);
       visible_ &= pattern_bits<kTransposed, kHeads, kCols>(pattern, first);
     }
   }
@@ -109,7 +118,10 @@ class Scorer {
   JF_INLINE PerRow factor() const {
     PerRow factors;
     JF_UNROLL for (int r = 0; r < 2; ++r)
-      factors[r] = kAdds ? 1.f : kHasCap ? problem_.soft_cap : is_foldable() ? scale_[r] : 1.f;
+      factors[r] = kAdds || kHasFunction ? 1.f
+                   : kHasCap             ? problem_.soft_cap
+                   : is_foldable()       ? scale_[r]
+                                         : 1.f;
     return factors;
   }
 
@@ -123,9 +135,10 @@ class Scorer {
         const float addend = kHasSlopes ? fmaf(-slope_[r], distance(i), bias[i]) : bias[i];
         tile[i] = fmaf(tile[i], kHasCap ? problem_.soft_cap : scale_[r], addend);
       }
-    } else if (!kHasCap && !is_foldable()) {
-      tile.scale(scale_);
+    } else if (kHasFunction || (!kHasCap && !is_foldable())) {
+      tile.scale(kHasCap ? PerRow(problem_.soft_cap) : scale_);
     }
+    if constexpr (kHasFunction) function_.apply(tile);
     hide(tile, -infinity());
   }
 
@@ -138,12 +151,18 @@ class Scorer {
     if constexpr (Config::kHasDropout) kept_.replace_others(tile, 0.f);
   }
 
+  // They are those of the scores before the function. The last arguments are for its arrays.
   template <class Terms>
-  JF_INLINE void to_score_gradients(Tile& d_probs, const Tile& probs, const Terms& terms) const {
+  JF_INLINE void to_score_gradients(Tile& d_probs, const Tile& probs, const Terms& terms,
+                                    void* const* array_sums = nullptr, i64 matrix = 0) {
     drop(d_probs);
     const float gain = Config::kHasDropout ? problem_.dropout_gain : 1.f;
     JF_UNROLL for (int i = 0; i < probs.kSize; ++i) {
       d_probs[i] = probs[i] * (d_probs[i] * gain - terms.delta(i));
+    }
+    if constexpr (kHasFunction) {
+      function_.add_array_gradients(d_probs, array_sums, matrix);
+      function_.pull_back(d_probs);
     }
   }
 
@@ -180,7 +199,7 @@ class Scorer {
           kIsFloat32 ? scale_[r] / problem_.soft_cap : __fdividef(scale_[r], problem_.soft_cap);
     tile.scale(inner);
     JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
-      tile[i] = Config::kExactCap ? tanhf(tile[i]) : fast_tanh(tile[i]);
+      tile[i] = Config::kExactCap ? tanhf(tile[i]) : op::rough_tanh(tile[i]);
       tanh_slopes_[i] = fmaf(-tile[i], tile[i], 1.f);
     }
     packed_tanh_slopes_.pack(tanh_slopes_);
@@ -191,6 +210,7 @@ class Scorer {
   TileNote note_;
   PerRow diagonal_;  // position - key in the thread's first column
   FragmentBits visible_, kept_;
+  Choose<kHasFunction, TileFunction<Config, kTransposed, kCols>, NoFunction> function_;
   // The backward has no registers to spare, so only float32 calls keep all the bits.
   Tile tanh_slopes_;
   PackedFragment<Float16, kCols> packed_tanh_slopes_;

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxflash._cuda import kernels, query_pass, tile_table
-from jaxflash._cuda.kernels import Config
+from jaxflash._cuda import functions, kernels, query_pass, tile_table
 from jaxflash._cuda.launch_list import Buffer, Expression, Int32, Params
 from jaxflash._cuda.params import Call, grid
 from jaxflash._jit import source
-from jaxflash._jit.source import Kernel
+from jaxflash._jit.source import Config, Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
 from jaxflash._plan.plans import BackwardPlan
 from jaxflash._values import ceil_div
@@ -67,6 +66,7 @@ def add_launches(
         _key_gradient(call, plan, key, sizes.head_dim),
         _key_gradient(call, plan, value, sizes.value_dim),
         slopes=scratch.buffers["slope_sums"],
+        arrays=functions.zeroed_sums(call, wanted.arrays),
     )
     _prepare(call, outcome, wanted, scratch)
     _key_pass(call, d_out, plan, wanted, scratch, gradients)
@@ -147,6 +147,7 @@ def _key_pass(
         dk=call.tensor(gradients.key),
         dv=call.tensor(gradients.value),
         scratch=scratch.params(),
+        **functions.sum_params(wanted.arrays, gradients.arrays),
         by_keys=tile_table.classify(call, tiling, by_keys=True),
         group_splits=Int32(plan.group_splits),
         section=Int32(plan.section),
@@ -154,6 +155,5 @@ def _key_pass(
     )
     key_slots = call.slots(call.sizes.key_length, tiling.tile_kv)
     items = call.batch * call.heads(call.operands.key) * (plan.group_splits * key_slots)
-    call.launches.launch(
-        kernels.of_family(call, "backward", tiling, config), grid(tiling, items), params
-    )
+    kernel = kernels.of_family(call, "backward", tiling, config, wanted.arrays)
+    call.launches.launch(kernel, grid(tiling, items), params)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxflash import _custom_call, _native  # type: ignore[attr-defined]
 from jaxflash._cuda import backward as backward_launches
-from jaxflash._cuda import bias_gradient, device, query_pass, terms
+from jaxflash._cuda import bias_gradient, device, functions, query_pass, terms
 from jaxflash._cuda.launch_list import LaunchList
 from jaxflash._cuda.params import Call
 from jaxflash._jit import source
@@ -65,7 +65,9 @@ def _check(operands: Operands, variant: Variant, sizes: Sizes) -> None:
         )
 
 
-def _request(operands: Operands, variant: Variant, partition: Partition) -> Request:
+def _request(
+    operands: Operands, variant: Variant, partition: Partition, wanted: Wanted | None = None
+) -> Request:
     sizes, multiple = Sizes.of(variant, *operands[:3]), _channel_multiple(operands)
     sizes = sizes._replace(
         head_dim=multiple * ceil_div(sizes.head_dim, multiple),
@@ -74,7 +76,7 @@ def _request(operands: Operands, variant: Variant, partition: Partition) -> Requ
     if variant.page_size:
         sizes = sizes._replace(key_length=operands.sides.page_table.shape[-1] * variant.page_size)
     _check(operands, variant, sizes)
-    features = Features.of(variant, operands, terms.count(operands.query.dtype, variant))
+    features = Features.of(variant, operands, terms.count(operands.query.dtype, variant), wanted)
     return Request(sizes, variant, features, partition, device.card())
 
 
@@ -133,7 +135,7 @@ def forward(
 def backward(
     operands: Operands, outcome: Outcome, variant: Variant, partition: Partition, wanted: Wanted
 ) -> Gradients:
-    call, arguments = _begin(operands, outcome, _request(operands, variant, partition))
+    call, arguments = _begin(operands, outcome, _request(operands, variant, partition, wanted))
     family, bias = _family(call.request), operands.sides.bias
     _, outcome, d_out = call.launches.arguments
     plan = family.backward(call.request)
@@ -143,13 +145,14 @@ def backward(
         shape = wanted.bias_shape(call.sizes.batch_shape, bias)
         sums = bias_gradient.add_launches(call, tiling, shape, d_out, scratch)
         buffers = buffers._replace(bias=sums)
-    dq, dk, dv, d_bias, d_slopes, _ = _run(call, arguments, buffers)
+    dq, dk, dv, d_bias, d_slopes, d_arrays = _run(call, arguments, buffers)
     return Gradients(
         dq[..., : operands.query.shape[-1]],
         _key_gradient(dk, operands.key, variant),
         _key_gradient(dv, operands.value, variant),
         _bias_gradient(d_bias, bias, call) if wanted.bias else None,
         d_slopes.sum((-2, -1)) if wanted.slopes else None,
+        tuple(map(functions.gradient, d_arrays)),
     )
 
 

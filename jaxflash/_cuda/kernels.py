@@ -4,21 +4,24 @@ from dataclasses import asdict
 
 import numpy as np
 
+from jaxflash._cuda import functions
 from jaxflash._cuda.params import Call
 from jaxflash._jit import source
+from jaxflash._jit.source import Config
 from jaxflash._plan.plans import Tiling
 from jaxflash._plan.request import Bias
 
-Config = dict[str, bool | int | str]
 
-
-def of_family(call: Call, name: str, tiling: Tiling, config: Config) -> source.Kernel:
+def of_family(
+    call: Call, name: str, tiling: Tiling, config: Config, wanted_arrays: tuple[int, ...] = ()
+) -> source.Kernel:
     tiles = {f"k{_camel_case(field)}": x for field, x in asdict(tiling).items()}
     return source.Kernel(
         header=f"{tiling.family}/{name}.cuh",
         function=f"{tiling.family}::{name}",
         params_type=f"{tiling.family}::{_camel_case(name.removesuffix('_fp8'))}Params",
         config=elements(call) | _scoring(call) | tiles | config,
+        definitions=functions.mask_source(call) + functions.score_source(call, wanted_arrays),
     )
 
 
@@ -58,10 +61,13 @@ def pattern(call: Call) -> Config:
     for kind, sizes in call.variant.pattern:
         if kind in ("Both", "Either"):
             stack[-2:] = [f"{kind}<{stack[-2]}, {stack[-1]}>"]
+        elif kind in ("Function", "ClassifiedFunction"):
+            stack.append(f"{kind}Leaf<MaskFunction{sizes[0]}, kSharedArrays, {operand}>")
+            operand += 1 if kind == "Function" else 2
         else:
             stack.append(f"Leaf<{', '.join(map(str, (kind, operand, *sizes)))}>")
             operand += 1
-    return dict(Pattern=stack[0] if stack else "Everything")
+    return dict(**functions.mask_config(call), Pattern=stack[0] if stack else "Everything")
 
 
 def _scoring(call: Call) -> Config:
@@ -71,6 +77,7 @@ def _scoring(call: Call) -> Config:
         bias += f"<{source.type_name(call.operands.sides.bias.dtype)}>"
     return dict(
         **pattern(call),
+        **functions.score_config(call),
         Bias=bias,
         kHasPattern=features.has_pattern,
         kHasCap=features.has_cap,

@@ -23,6 +23,7 @@ from jaxflash._cuda.launch_list import (
     product,
 )
 from jaxflash._operands import Operands
+from jaxflash._patterns import MAX_OPERANDS
 from jaxflash._plan.plans import Tiling
 from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
@@ -90,10 +91,10 @@ class Call:
         shape = *self.sizes.batch_shape, *buffer.shape[-3:-1], channels
         return self.launches.result(shape, dtype or self.dtype, self.variant.head_axis)
 
-    def per_head(self, *shape: int) -> Buffer:
+    def per_head(self, *shape: int, dtype: Any = np.float32) -> Buffer:
         """A result of 32-bit words."""
         leading = *self.sizes.batch_shape, self.sizes.heads
-        return self.launches.result((*leading, *shape), np.float32, -1 - len(shape))
+        return self.launches.result((*leading, *shape), dtype, -1 - len(shape))
 
     def words(self, count: int = 1) -> Buffer:
         """Scratch of which each device has all."""
@@ -202,5 +203,9 @@ class Call:
             seeds=self.side(sides.seeds),
             page_table=self.side(sides.page_table),
             value_scale=null if sides.value_scale is None else self.side(sides.value_scale),
+            example_numbers=self.side(sides.example_numbers),
+            head_numbers=self.side(sides.head_numbers),
             **{f"patterns[{i}]": self.side(x) for i, x in enumerate(sides.patterns)},
+            other_patterns=Unset(UNSET_SIDE.size * (MAX_OPERANDS - len(sides.patterns))),
+            **{f"arrays[{i}]": self.side(x) for i, x in enumerate(sides.arrays)},
         )

@@ -1,10 +1,10 @@
 """Launches the kernels that keep a tile of queries while keys go by: the forward, and dq's pass."""
 
 from jaxflash._cuda import kernels, tile_table
-from jaxflash._cuda.kernels import Config
 from jaxflash._cuda.launch_list import Buffer, Int32, Op, Params, Value, apply
 from jaxflash._cuda.params import UNSET_TENSOR, Call, grid
 from jaxflash._cuda.pieces import NO_SPLIT, Pieces
+from jaxflash._jit.source import Config
 from jaxflash._plan.plans import ForwardPlan, Tiling
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxflash._cuda import kernels
+from jaxflash._cuda import functions, kernels
 from jaxflash._cuda.launch_list import Buffer, Params, Unset
 from jaxflash._cuda.params import UNSET_SIDE, Call
 from jaxflash._jit.source import Kernel
@@ -28,15 +28,25 @@ def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool) -> Buffer:
     sides, sizes = call.operands.sides, call.sizes
     axes = (sizes.query_length, tile_q), (sizes.key_length, tile_kv)
     lines, (length, tile) = reversed(axes) if by_keys else axes
-    is_shared = all(math.prod(x.shape[:-4]) == 1 for x in (sides.sequences, *sides.patterns))
+    read = [sides.sequences, *sides.patterns]
+    for program in call.variant.mask_functions:
+        read += [sides.arrays[node.number] for node in program.nodes if node.op == "read"]
+        read += [sides.example_numbers] if program.uses("batch") else []
+    is_shared = all(math.prod(x.shape[:-4]) == 1 for x in read)
     batch_shape = (1,) * len(sizes.batch_shape) if is_shared else sizes.batch_shape
-    heads = max(x.shape[-3] for x in sides.patterns)
+    heads = sizes.heads if call.features.has_head_patterns else 1
     shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
     table = call.launches.result(shape, _TILE_BITS, -3)
     config = dict(
         kThreads=32 * ceil_div(tile_q, 16), kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys
     )
-    kernel = Kernel("classify.cuh", "classify", "ClassifyParams", kernels.pattern(call) | config)
+    kernel = Kernel(
+        "classify.cuh",
+        "classify",
+        "ClassifyParams",
+        kernels.pattern(call) | config,
+        functions.mask_source(call),
+    )
     words = table.size(*range(len(shape)))
     call.launches.launch(kernel, words, dict(table=call.side(table), problem=call.problem()))
     return table

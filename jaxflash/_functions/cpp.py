@@ -1,7 +1,8 @@
 """Writes programs as C++ structs over operations.h, for use within namespace jaxflash.
 
 Only numbers and the names of operations reach the text. `a` is any object with
-`a.template read<T, kArray>(int offset)`, where kArray counts in `Sides.arrays`.
+`a.template read<T, kArray>(int offset)`, where kArray counts in `Sides.arrays`, and with
+`a.difference(query, key)` and `a.real_difference(query, key)`, which a kernel may know already.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxflash._functions.derivatives import differentiate
-from jaxflash._functions.program import ARGUMENTS, Node, Program
+from jaxflash._functions.program import ARGUMENTS, MOST_ROUGH_TANH_GAIN, Node, Program
 
 HEADER = "operations.h"
 
@@ -28,11 +29,18 @@ TYPES = {
 }
 
 _QUICK = ("div", "exp", "log", "logistic", "tanh")  # their float32 versions may be inexact
+_LIBRARY = (
+    *("exp", "expm1", "log", "log2", "log1p", "logistic", "sqrt", "rsqrt", "cbrt", "erf", "erfc"),
+    *("asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+_LONG = 120  # instructions, past which a copy for each of a thread's scores compiles too slowly
 _INDICES = "int batch, int head, int query, int key"
 
 
-def score_struct(program: Program, wanted: tuple[int, ...] = ()) -> str:
-    """`struct ScoreFunction`. `wanted` is `Wanted.arrays`."""
+def score_struct(program: Program, wanted: tuple[int, ...] = (), may_be_rough: bool = False) -> str:
+    """`struct ScoreFunction`. `wanted` is `Wanted.arrays`. A rough tanh suits 16-bit results."""
+    gains = program.gains if may_be_rough else {}
+    rough = frozenset(i for i, gain in gains.items() if gain <= MOST_ROUGH_TANH_GAIN)
     full, slope, sites = differentiate(program, wanted)
     real = TYPES[program.nodes[program.result].dtype]
     parameters = f"const A& a, {real} score, {_INDICES}"
@@ -40,7 +48,7 @@ def score_struct(program: Program, wanted: tuple[int, ...] = ()) -> str:
     def method(signature: str, results: Sequence[int], ending: Sequence[str]) -> list[str]:
         # Were the derivative's comparisons to count, the value would differ between the passes.
         exact = program.decisive | {i for i in full.decisive if i >= len(program.nodes)}
-        return _method(signature, full, exact, results, ending)
+        return _method(signature, full, exact, results, ending, rough)
 
     additions = [
         f"add.template to<{number}, {site.array}>"
@@ -49,6 +57,7 @@ def score_struct(program: Program, wanted: tuple[int, ...] = ()) -> str:
     ]
     members = [
         f"static constexpr int kSites = {len(sites)};",
+        f"static constexpr bool kIsLong = {str(_instructions(full) > _LONG).lower()};",
         "template <class A>",
         *method(f"{real} value({parameters})", [full.result], [_return(full, full.result)]),
         "template <class A>",
@@ -61,6 +70,19 @@ def score_struct(program: Program, wanted: tuple[int, ...] = ()) -> str:
         ),
     ]
     return _struct("ScoreFunction", members)
+
+
+def _instructions(program: Program) -> int:
+    """Roughly. Trigonometric functions carry a slow path for huge arguments."""
+
+    def of(node: Node) -> int:
+        if node.op in ("sin", "cos", "tan", "pow") or (node.op == "rem" and node.is_float):
+            return _LONG + 1
+        if node.op in ("div", "rem"):
+            return 4 if program.nodes[node.inputs[1]].op == "constant" else 25
+        return 25 if node.op in _LIBRARY else node.op not in ("constant", *ARGUMENTS)
+
+    return sum(map(of, program.nodes))
 
 
 def mask_struct(program: Program, number: int) -> str:
@@ -80,9 +102,11 @@ def _method(
     exact: frozenset[int],
     results: Sequence[int],
     ending: Sequence[str],
+    rough: frozenset[int] = frozenset(),
 ) -> list[str]:
     lines = [
-        f"const {TYPES[program.nodes[i].dtype]} v{i} = {_expression(program, i, i in exact)};"
+        f"const {TYPES[program.nodes[i].dtype]} v{i} = "
+        f"{_expression(program, i, i in exact, i in rough)};"
         for i in program.needed_for(results)
         if program.nodes[i].op not in ("constant", *ARGUMENTS)
     ]
@@ -104,13 +128,21 @@ def _return(program: Program, index: int) -> str:
     return f"return {_name(program, index)};"
 
 
-def _expression(program: Program, index: int, is_exact: bool) -> str:
+def _expression(program: Program, index: int, is_exact: bool, is_rough: bool) -> str:
     node = program.nodes[index]
     op, inputs = node.op, [_name(program, i) for i in node.value_inputs]
     if op == "read":
         return f"a.template read<{TYPES[node.dtype]}, {node.number}>({inputs[0]})"
     if op in ("with_rule", "stop_gradient"):
         return inputs[0]
+    if sign := _sign_of_difference(program, index):
+        return "a.difference(query, key)" if sign > 0 else "op::neg(a.difference(query, key))"
+    if (op, node.dtype) == ("convert", "float32") and not is_exact:
+        if sign := _sign_of_difference(program, node.inputs[0]):
+            return f"{'-' if sign < 0 else ''}a.real_difference(query, key)"
+        source = program.nodes[node.inputs[0]]
+        if source.op == "abs" and _sign_of_difference(program, source.inputs[0]):
+            return "op::abs(a.real_difference(query, key))"
     if op in ("convert", "bitcast"):
         return f"op::{op}<{TYPES[node.dtype]}>({inputs[0]})"
     if op in ("div", "rem") and (divisor := program.nodes[node.inputs[1]]).op == "constant":
@@ -119,10 +151,17 @@ def _expression(program: Program, index: int, is_exact: bool) -> str:
         if node.is_float and op == "div" and (factor := _reciprocal(divisor, is_exact)):
             return f"{inputs[0]} * {_literal(factor)}"
     if node.dtype == "float32" and op in _QUICK and not is_exact:
-        op = f"quick_{op}"
+        op = "rough_tanh" if op == "tanh" and is_rough else f"quick_{op}"
     if node.is_float and op == "mul" and is_exact:
         op = "unfused_mul"
     return f"op::{op}({', '.join(inputs)})"
+
+
+def _sign_of_difference(program: Program, index: int) -> int:
+    """1 for query - key, -1 for key - query, and otherwise 0."""
+    node = program.nodes[index]
+    names = tuple(program.nodes[i].op for i in node.inputs) if node.op == "sub" else ()
+    return (names == ("query", "key")) - (names == ("key", "query"))
 
 
 def _reciprocal(divisor: Node, is_exact: bool) -> Node | None:

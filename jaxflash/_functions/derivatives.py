@@ -1,6 +1,7 @@
 """A score function's derivatives as more nodes, from JAX's own autodiff."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -25,10 +26,13 @@ class Derivatives(NamedTuple):
     slope: int  # the node of d result / d score
     sites: tuple[Site, ...]
 
+    def need_score(self, *nodes: int) -> bool:
+        return any("score" in self.program.dependence[node] for node in nodes)
+
     @property
-    def constant_slope(self) -> float | None:
+    def has_constant_slope(self) -> bool:
         node = self.program.nodes[self.slope]
-        return float(node.value) if node.op == "constant" else None
+        return node.op == "constant" and math.isfinite(node.value)
 
 
 @functools.lru_cache(256)

@@ -1,6 +1,8 @@
 """A function of one score as straight-line scalar code. Equal functions give equal programs."""
 
+import collections
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,6 +12,8 @@ import numpy as np
 
 ARGUMENTS = ("score", "batch", "head", "query", "key")
 MAX_ARRAYS = 16  # that all the functions of one call read
+# The hardware's tanh is off by up to 1e-5, which this factor leaves below a 16-bit rounding.
+MOST_ROUGH_TANH_GAIN = 64
 
 # Operations whose result may jump when a float input moves by one rounding.
 _STEPS = frozenset(("floor", "ceil", "round_away", "round_even", "sign", "rem"))
@@ -73,6 +77,27 @@ class Program:
         """The nodes that a comparison, a rounding or an index rests on. They need exact bits."""
         steps = (x for x in self.nodes if not x.is_float or x.op in _STEPS)
         return frozenset(self.needed_for(i for node in steps for i in node.value_inputs))
+
+    @functools.cached_property
+    def gains(self) -> dict[int, float]:
+        """For each node, a bound on the factor by which its error reaches the result."""
+        gains: dict[int, float] = collections.defaultdict(float, {self.result: 1.0})
+        for index in reversed(self.needed_for([self.result])):
+            node = self.nodes[index]
+            for place, source in enumerate(node.value_inputs):
+                gains[source] += gains[index] * self._most_slope(node, place)
+        return dict(gains)
+
+    def _most_slope(self, node: Node, place: int) -> float:
+        if node.op in ("add", "sub", "neg", "abs", "min", "max", "select", "tanh"):
+            return 1.0
+        if (
+            node.op in ("mul", "div")
+            and (other := self.nodes[node.inputs[1 - place]]).op == "constant"
+        ):
+            size = abs(float(other.value))
+            return size if node.op == "mul" else 1 / size if place == 0 and size else math.inf
+        return math.inf
 
     @property
     def float_arrays(self) -> frozenset[int]:

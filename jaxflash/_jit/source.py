@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jaxflash
 from jaxflash._jit import wgmma
@@ -12,6 +12,9 @@ from jaxflash._jit import wgmma
 # Each dtype's name in elements.cuh.
 _TYPE_NAMES = dict(bfloat16="Bfloat16", float16="Float16", float32="float", float8_e4m3fn="Float8")
 DTYPES = tuple(_TYPE_NAMES)
+
+
+Config: TypeAlias = dict[str, bool | int | str]  # its members; a string names a type
 
 
 def type_name(dtype: Any) -> str:
@@ -25,7 +28,8 @@ class Kernel:
     header: str
     function: str
     params_type: str
-    config: Mapping[str, bool | int | str]  # Config's members; a string names a type
+    config: Config
+    definitions: str = ""  # of types that `config` names
 
     @property
     def name(self) -> str:
@@ -50,7 +54,7 @@ def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
     lines = [
         f'#include "{kernel.header}"',
         "using namespace jaxflash;",
-        "struct Config {",
+        kernel.definitions + "struct Config {",
         *(f"  {_member(name, value)}" for name, value in kernel.config.items()),
         "};",
         *(

@@ -201,7 +201,9 @@ def _key_tiles(request: Request) -> tuple[int, int]:
     if features.terms > 1:
         return 64 if widest <= 64 and features.count <= 2 else 32, 128
     if widest <= 64:
-        per_score = features.has_cap or features.has_slopes or features.has_dropout
+        per_score = (
+            features.has_cap or features.has_slopes or features.has_dropout or features.has_function
+        )
         is_light = features.count <= 1 and not per_score
         return 128 if is_light and features.bias_bytes < 4 else 64, 128
     if widest <= 128:

@@ -4,7 +4,12 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxflash._operands import Operands
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash._functions.derivatives import differentiate
+from jaxflash._functions.program import MOST_ROUGH_TANH_GAIN, Program
+from jaxflash._operands import Operands, Wanted
 from jaxflash._values import ceil_div
 from jaxflash._variant import FP8, Partition, Sizes, Variant
 
@@ -37,10 +42,27 @@ class Bias(enum.Enum):
     MATRIX = "MatrixBias"
 
 
+class Kept(enum.IntEnum):
+    """What a backward pass holds of a score function's evaluation; see score_function.cuh."""
+
+    NOTHING = 0
+    SLOPES = 1  # in bfloat16
+    SCORES = 2
+
+
+def _kept(program: Program, wanted: Wanted, dtype: np.dtype) -> Kept:
+    found = differentiate(program, wanted.arrays)
+    if found.need_score(*(node for site in found.sites for node in (site.offset, site.slope))):
+        return Kept.SCORES
+    if not found.need_score(found.slope):
+        return Kept.NOTHING
+    return Kept.SLOPES if dtype == jnp.bfloat16 else Kept.SCORES
+
+
 def _needs_exact_tanh(variant: Variant, terms: int) -> bool:
-    """The hardware's is off by up to 1e-5, times the cap: too much for a float32 result."""
+    """The hardware's is too rough for a float32 result."""
     cap = variant.soft_cap
-    return cap is not None and (variant.returns_residual or terms > 1 or cap > 64)
+    return cap is not None and (variant.returns_residual or terms > 1 or cap > MOST_ROUGH_TANH_GAIN)
 
 
 @dataclass(frozen=True)
@@ -58,10 +80,16 @@ class Features:
     has_head_patterns: bool = False
     has_fp8_keys: bool = False  # and values
     has_fp8_query: bool = False
+    has_function: bool = False  # for scores
+    kept: Kept = Kept.NOTHING
+    finds_arrays: bool = False  # the gradients of those that the function reads
 
     @classmethod
-    def of(cls, variant: Variant, operands: Operands, terms: int) -> "Features":
-        sides = operands.sides
+    def of(
+        cls, variant: Variant, operands: Operands, terms: int, wanted: Wanted | None
+    ) -> "Features":
+        """`wanted` is None in a forward."""
+        sides, program = operands.sides, variant.score_function
         if sides.bias is None:
             bias = Bias.NONE
         else:
@@ -76,9 +104,15 @@ class Features:
             has_exact_cap=_needs_exact_tanh(variant, terms),
             has_slopes=sides.slopes is not None,
             has_dropout=sides.seeds is not None,
-            has_head_patterns=any(x.shape[-3] > 1 for x in sides.patterns),
+            has_head_patterns=any(x.shape[-3] > 1 for x in sides.patterns)
+            or any(x.uses("head") for x in variant.mask_functions),
             has_fp8_keys=operands.key.dtype == FP8,
             has_fp8_query=operands.query.dtype == FP8,
+            has_function=program is not None,
+            kept=_kept(program, wanted, operands.query.dtype)
+            if program and wanted
+            else Kept.NOTHING,
+            finds_arrays=bool(wanted and wanted.arrays),
         )
 
     @property
@@ -89,7 +123,8 @@ class Features:
     def count(self) -> int:
         """Each one takes registers."""
         flags = self.has_pattern, self.has_cap, self.has_slopes, self.has_dropout
-        return sum(flags) + (self.bias is not Bias.NONE)
+        function = self.has_function + self.finds_arrays + 2 * (self.kept is Kept.SCORES)
+        return sum(flags) + (self.bias is not Bias.NONE) + function
 
     @property
     def needs_round_tiles(self) -> bool:

@@ -89,11 +89,12 @@ struct KeyBlock {
     JF_UNROLL for (int band = 0; band < Scores::kBands; ++band) {
       auto &probs = scores.bands[band], &gradients = d_scores.bands[band];
       const int row = Scores::first_row(band), col = Scores::first_col();
-      const BandScorer<Config, true, Scores::kOwnCols> scorer(
+      BandScorer<Config, true, Scores::kOwnCols> scorer(
           params.problem, work.example, head, note,
           {visit.tile * kTileQ + col, work.first_key() + row}, probs);
       to_probabilities(probs, scorer.factor(), terms);
-      scorer.to_score_gradients(gradients, probs, terms);
+      scorer.to_score_gradients(gradients, probs, terms, params.array_sums,
+                                params.problem.head_index(work.batch, head.head));
       if constexpr (Config::kFindsSlopes)
         scratch(visit).add_slope_sum(scorer.slope_gradient(gradients), warp_index());
       scorer.to_product_gradients(gradients);

@@ -28,7 +28,7 @@ JF_INLINE void bias_gradient(const BiasGradientParams& params) {
   work.for_each_sharer([&](BiasSharer sharer) {
     ExampleValues example;
     HeadValues head;
-    example.load(problem, sharer.example);
+    example.load<Config>(problem, sharer.example);
     head.load<Config>(problem, sharer.example, sharer.head);
     const TilePlace first = {sharer.first.query + warp_row, sharer.first.key};
     const auto k = Keys::of_keys(params.k, problem.key_sharing.entry(sharer.example),
@@ -53,8 +53,8 @@ JF_INLINE void bias_gradient(const BiasGradientParams& params) {
         Values::of_queries(params.d_out, sharer.example, sharer.head, example.sequence,
                            first.query),
         shared.v.operand(0, v));
-    const BandScorer<Config, false, kTileKv> scorer(problem, example, head, sharer.note, first,
-                                                    scores[0]);
+    BandScorer<Config, false, kTileKv> scorer(problem, example, head, sharer.note, first,
+                                              scores[0]);
     to_probabilities(scores[0], scorer.factor(), terms);
     scorer.to_score_gradients(d_scores[0], scores[0], terms);
     scorer.hide(d_scores[0], 0.f);  // a warp past the last query has the terms of other rows

@@ -45,7 +45,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
     multiply<Element, Config::kHeadDim>(scores, q, k);
     multiply<Element, Config::kValueDim>(d_scores, d_out, v);
     JF_UNROLL for (int band = 0; band < kBands; ++band) {
-      const BandScorer<Config, false, kTileKv> scorer(
+      BandScorer<Config, false, kTileKv> scorer(
           params.problem, work.example, work.head, note,
           {shared.keys.first_row(band), note.tile() * kTileKv}, scores[band]);
       to_probabilities(scores[band], scorer.factor(), terms[band]);

@@ -41,7 +41,8 @@ struct BackwardStep {
   template <class Terms>
   JF_INLINE void find_gradients(Fragment<kCols>& d_probs, const Fragment<kCols>& probs,
                                 const Terms& terms) {
-    scorer.to_score_gradients(d_probs, probs, terms);
+    scorer.to_score_gradients(d_probs, probs, terms, params.array_sums,
+                              params.problem.head_index(work.batch, head));
     if constexpr (Config::kFindsSlopes) d_slope = scorer.slope_gradient(d_probs);
     scorer.to_product_gradients(d_probs);
   }

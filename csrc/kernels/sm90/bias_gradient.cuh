@@ -79,7 +79,7 @@ struct BiasGradientProducer {
     next.note = sharer.note;
     next.first = sharer.first;
     next.writes = false;
-    next.example.load(problem, sharer.example);
+    next.example.load<Config>(problem, sharer.example);
     next.head.load<Config>(problem, sharer.example, sharer.head);
     shared.steps.publish(step++);
 
