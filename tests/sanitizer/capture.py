@@ -1,0 +1,97 @@
+"""Runs a case on the CPU, and notes the custom calls that the CUDA back end would make."""
+
+import math
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash import _custom_call, _lowering, _primitives
+from jaxflash._variant import Partition
+
+_cpu_forward, _cpu_backward = _primitives.forward, _primitives.backward
+_calls = []  # global, because JAX caches traces along with their callbacks
+
+
+def _describe(x):
+    size = math.prod(x.shape) * x.dtype.itemsize
+    return dict(shape=[*map(int, x.shape)], dtype=str(x.dtype), size=int(size))
+
+
+def _with_data(x):
+    return _describe(x) | dict(data=np.asarray(x).tobytes())
+
+
+def _keep(call, arguments, out):
+    expected = None if out is None else _with_data(out)
+    _calls.append(call | dict(arguments=[*map(_with_data, arguments)], expected=expected))
+
+
+def _note(name, out, target, arguments, types, *, version, kernels, program):
+    """Stands in for `_custom_call.call`."""
+    results = types[len(arguments) :]
+    call = dict(
+        name=name,
+        version=int(version),
+        kernels=kernels,
+        program=program.tobytes(),
+        results=[*map(_describe, results)],
+    )
+    jax.debug.callback(partial(_keep, call), arguments, out, ordered=True)
+    return [jnp.zeros(x.shape, x.dtype) for x in results]
+
+
+def _cuda(variant):
+    """Through the route, so that what lowering refuses is not recorded."""
+    return _lowering._route(_lowering.BACK_ENDS["cuda"], variant)
+
+
+def _forward(operands, variant):
+    out, stats = _cpu_forward(operands, variant)
+    with mock.patch.object(_custom_call, "call", partial(_note, "forward", out)):
+        _cuda(variant).forward(operands, variant, Partition())
+    return [out, stats]
+
+
+def _backward(operands, outcome, variant, wanted):
+    with mock.patch.object(_custom_call, "call", partial(_note, "backward", None)):
+        _cuda(variant).backward(operands, outcome, variant, Partition(), wanted)
+    return _cpu_backward(operands, outcome, variant, wanted)
+
+
+def _is_traced(argument):
+    leaves = jax.tree.leaves(argument)
+    return all(isinstance(x, np.ndarray | jax.Array) for x in leaves)
+
+
+def _run(step, arrays):
+    _calls.clear()
+    with mock.patch.multiple(_primitives, forward=_forward, backward=_backward):
+        jax.block_until_ready(step(arrays))
+        jax.effects_barrier()
+    if not _calls:
+        raise RuntimeError("the case reached no kernel")
+    return [*_calls]
+
+
+def record(name, case):
+    """Gives the calls of the case, and of its hostile twin, by name."""
+    arrays = {key: x for key, x in case.arguments.items() if _is_traced(x)}
+
+    @jax.jit
+    def step(arrays):
+        def attend(moving):
+            return case.function(**(case.arguments | arrays | moving))
+
+        if not case.gradients:
+            return attend({})
+        results, pull_back = jax.vjp(attend, {key: arrays[key] for key in case.gradients})
+        return pull_back(results)
+
+    found = {name: _run(step, arrays)}
+    if case.hostile:
+        twin = _run(step, arrays | case.hostile)
+        found[f"{name}.hostile"] = [call | dict(expected=None) for call in twin]
+    return found

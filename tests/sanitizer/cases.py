@@ -1,0 +1,208 @@
+"""Small calls that between them reach every kernel. Lengths end within tiles, where overruns are.
+
+A hostile twin replaces a case's integers with wild ones, and so runs the same kernels.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxflash
+from jaxflash import masks
+
+MIN, MAX = -(2**31), 2**31 - 1
+QKV = "query", "key", "value"
+
+
+class Case(NamedTuple):
+    function: Callable
+    arguments: dict  # arrays among them are traced, so no check on the host sees their values
+    hostile: dict
+    gradients: tuple[str, ...] = ()
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def floats(seed, shape, dtype=jnp.bfloat16):
+    """Four levels, so that they compress. In float32, each fills all three bfloat16 terms."""
+    levels = np.array([-1.37, -0.41, 0.53, 1.29], np.float32).astype(dtype)
+    return levels[np.random.default_rng(seed).integers(4, size=shape)]
+
+
+def spoiled(numbers, limit):
+    """Every other entry is out of range. Rows are offset, so that every column has both kinds."""
+    wild = np.resize(ints(MIN, MAX, -1, limit, limit + 1, 2**30, -limit), numbers.shape)
+    return np.where(np.indices(numbers.shape).sum(0) % 2, numbers, wild)
+
+
+def tokens(query_rows, key_rows, heads, dim, dtype, fp8):
+    """The first `fp8` of value, key and query are quantized."""
+    shapes = (*query_rows, heads[0], dim), *[(*key_rows, heads[1], dim)] * 2
+    arrays = [floats(seed, shape, dtype) for seed, shape in enumerate(shapes)]
+    return arrays[: 3 - fp8] + [jaxflash.quantize(x) for x in arrays[3 - fp8 :]]
+
+
+def dense(
+    batch, lengths, heads, dim, dtype=jnp.bfloat16, *, fp8=0, gradients=(), ragged=True, **options
+):
+    """`lengths` and `heads` are those of the query and of the key."""
+    queries, keys = lengths
+    arrays = tokens((batch, queries), (batch, keys), heads, dim, dtype, fp8)
+    arguments, hostile = dict(zip(QKV, arrays, strict=True)), {}
+    if ragged:
+        # The last example is whole, so that it reaches the end of each buffer.
+        arguments["query_seq_lengths"] = ints(1, queries * 2 // 3 + 1, queries)[-batch:]
+        arguments["key_value_seq_lengths"] = ints(0, keys // 2 + 1, keys)[-batch:]
+        hostile["query_seq_lengths"] = ints(MIN, MAX, queries + 1)[-batch:]
+        hostile["key_value_seq_lengths"] = ints(keys + 1, -7, MAX)[-batch:]
+    if options.get("is_causal"):
+        arguments["query_offset"] = np.full(batch, keys - queries, np.int32)
+        hostile["query_offset"] = np.resize(ints(MAX, MIN, 1 - queries), batch)[::-1]
+    return Case(jaxflash.dot_product_attention, arguments | options, hostile, gradients)
+
+
+training = partial(dense, gradients=QKV)
+
+
+def every_option():
+    batch, queries, keys, heads = 3, 150, 203, 4
+    ids = [np.tile(np.arange(n, dtype=np.int32) * 3 // n, (batch, 1)) for n in (queries, keys)]
+    layout = masks.blocks(floats(4, (heads, 5, 7)) > -1, 32)
+    case = dense(
+        batch,
+        (queries, keys),
+        (heads, 2),
+        64,
+        gradients=(*QKV, "bias", "scale", "alibi_slopes", "sinks"),
+        bias=floats(3, (1, heads, queries, keys)),
+        mask=layout & (floats(5, (queries, keys)) > -1),
+        scale=np.array(0.1, np.float32),
+        is_causal=True,
+        local_window_size=(np.array(90, np.int32), None),
+        segment_ids=tuple(ids),
+        logits_soft_cap=20.0,
+        alibi_slopes=np.linspace(0.01, 0.04, heads, dtype=np.float32),
+        sinks=floats(6, heads, np.float32),
+        dropout_rate=0.1,
+        dropout_rng=jax.random.key(0),
+        return_residual=True,
+    )
+    case.hostile["segment_ids"] = tuple(spoiled(x, 3) for x in ids)
+    case.hostile["local_window_size"] = np.array(MAX, np.int32), None
+    # One moderate offset keeps scores in the window, or the ids would go unread.
+    case.hostile["query_offset"] = ints(MIN, MAX, keys + 70)
+    return case
+
+
+def documents():
+    ids = np.tile(np.arange(333, dtype=np.int32) // 100, (2, 1))
+    case = training(2, (333, 333), (2, 1), 64, ragged=False, segment_ids=ids, reproducible=True)
+    return case._replace(hostile=dict(segment_ids=spoiled(ids, 4)))
+
+
+def varlen():
+    arguments = dict(zip(QKV, tokens((401,), (523,), (4, 2), 64, jnp.bfloat16, 0), strict=True))
+    arguments["cu_seqlens_q"] = ints(3, 4, 4, 140, 171, 300, 401)
+    arguments["cu_seqlens_k"] = ints(0, 70, 90, 290, 290, 390, 523)
+    hostile = dict(
+        cu_seqlens_q=ints(MIN, 130, 20, -1, 399, MAX, 7),
+        cu_seqlens_k=ints(-9, 200, MIN, 333, 524, 100, MAX),
+    )
+    return Case(jaxflash.varlen_attention, arguments | dict(is_causal=True), hostile, QKV)
+
+
+def paged(page_size, queries, heads, dim, dtype=jnp.bfloat16, *, fp8=0, packed=False, **options):
+    """Four sequences share a cache of about 700 rows, and the longest has about 1,100 keys."""
+    pages, columns = -(-700 // page_size), -(-1100 // page_size)
+    span, rows = columns * page_size, (queries,) if packed else (4, queries)
+    arrays = tokens(rows, (pages, page_size), heads, dim, dtype, fp8)
+    table = np.random.default_rng(0).integers(pages, size=(4, columns), dtype=np.int32)
+    table[:, 0], table[-1, -1] = 0, pages - 1  # both ends of the cache
+    arguments = dict(zip(("query", "key_pages", "value_pages"), arrays, strict=True))
+    arguments |= dict(page_table=table, kv_lengths=ints(0, 301, 77, span), is_causal=True)
+    # The second sequence leaves most of its row unused.
+    hostile = dict(page_table=spoiled(table, pages), kv_lengths=ints(MIN, 301, span + 1, MAX))
+    if packed:
+        arguments["cu_seqlens_q"] = ints(0, 1, queries - 3, queries - 1, queries)
+        hostile["cu_seqlens_q"] = ints(MIN, 5, queries // 2, 2, MAX)
+    else:
+        arguments["query_seq_lengths"] = ints(queries, queries // 2 + 1, 0, queries)
+        hostile["query_seq_lengths"] = ints(MAX, queries + 1, -1, MAX)
+    return Case(jaxflash.paged_attention, arguments | options, hostile)
+
+
+def paged_offsets():
+    case = paged(64, 70, (2, 1), 128, query_offset=ints(0, 200, 7, 1000), local_window_size=300)
+    case.hostile["query_offset"] = ints(0, MIN, MAX, 1400)
+    return case
+
+
+def tree():
+    ancestors = np.eye(11, dtype=bool)
+    for node in range(1, len(ancestors)):
+        ancestors[node] |= ancestors[(node - 1) // 2]
+    return paged(16, len(ancestors), (4, 1), 128, mask=ancestors)
+
+
+def score_table():
+    def attend(table, shift, **arguments):
+        def score_mod(score, batch, head, p, j):
+            return score + table[head, p - j + shift[batch]]
+
+        return jaxflash.dot_product_attention(**arguments, score_mod=score_mod)
+
+    own = dict(table=floats(3, (2, 352), np.float32), shift=ints(202, 202, 149))
+    case = dense(3, (150, 203), (2, 1), 64, is_causal=True, **own)
+    case.hostile["shift"] = ints(MAX, MIN, 300)
+    return case._replace(function=attend, gradients=(*QKV, "table"))
+
+
+def mask_function():
+    def attend(ids, groups, **arguments):
+        mask = masks.from_function(lambda batch, head, p, j: groups[ids[p]] >= groups[ids[j]])
+        return jaxflash.dot_product_attention(**arguments, mask=mask.classify(333))
+
+    ids = np.arange(333, dtype=np.int32) // 140
+    own = dict(ids=ids, groups=ints(1, 0, 2), query_offset=ints(0, 0, 0))
+    case = training(3, (333, 333), (2, 1), 64, **own)
+    case.hostile.update(ids=spoiled(ids, 3), query_offset=ints(MIN, MAX, -100))
+    return case._replace(function=attend)
+
+
+CASES = dict(
+    train_64=partial(training, 3, (333, 333), (2, 2), 64, ragged=False, is_causal=True),
+    # Hopper sums dq beyond 704 keys, or 1,536 if reproducible.
+    train_128=partial(training, 2, (150, 777), (2, 1), 128),
+    train_128_reproducible=partial(training, 2, (150, 1601), (2, 1), 128, reproducible=True),
+    train_256=partial(training, 2, (150, 203), (2, 1), 256, jnp.float16, is_causal=True),
+    # More items than multiprocessors, so that persistent blocks claim a second.
+    train_many_heads=partial(training, 3, (21, 37), (48, 48), 40, ragged=False),
+    float32=partial(training, 2, (150, 203), (2, 1), 64, np.float32, is_causal=True),
+    float32_highest=partial(training, 2, (70, 133), (2, 1), 64, np.float32, precision="highest"),
+    every_option=every_option,
+    documents=documents,
+    varlen=varlen,
+    decode_group_3=partial(dense, 2, (1, 2500), (3, 1), 128),
+    decode_group_4=partial(dense, 2, (5, 2477), (8, 2), 64, is_causal=True),
+    decode_reproducible=partial(dense, 2, (2, 2500), (4, 1), 128, reproducible=True),
+    three_splits=partial(dense, 2, (300, 900), (2, 1), 64, is_causal=True, num_splits=3),
+    pages_1=partial(paged, 1, 1, (4, 1), 128),
+    pages_3_packed=partial(paged, 3, 150, (4, 2), 64, packed=True),
+    pages_16_tree=tree,
+    pages_64_offsets=paged_offsets,
+    pages_256_packed=partial(paged, 256, 150, (3, 1), 128, packed=True),
+    pages_latent=partial(paged, 64, 2, (16, 1), 576, value_pages=None, value_dim=512),
+    pages_float32=partial(paged, 16, 3, (4, 2), 64, np.float32),
+    pages_fp8_query=partial(paged, 16, 3, (4, 1), 128, fp8=3),
+    pages_fp8_cache=partial(paged, 16, 3, (4, 1), 128, fp8=2),
+    fp8_128=partial(dense, 2, (384, 333), (2, 1), 128, fp8=3),
+    fp8_256=partial(dense, 2, (150, 203), (2, 1), 256, fp8=3, is_causal=True),
+    score_table=score_table,
+    mask_function=mask_function,
+)
