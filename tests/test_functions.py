@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import mask_recipes
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_baseline, violations
+from accuracy import assert_accurate, assert_same_bits, run_baseline, run_jaxflash, violations
 from caches import run_paged
 from reference import ScoreRecipe, random_array, random_problem
 
@@ -38,6 +38,27 @@ def gated_problem(**options):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples(backend, name):
     assert_accurate(random_problem(2, 140, 2, 64, **EXAMPLES[name]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_size", "reproducible"), [(64, False), (128, True), (256, False)])
+def test_tiles_that_read_one_bucket_or_many(head_size, reproducible):
+    problem = random_problem(1, 700, 2, head_size, reproducible=reproducible, **EXAMPLES["t5"])
+    results = assert_accurate(replace(problem, table=problem.table.astype(np.float32)))
+    if reproducible:
+        again = run_jaxflash(replace(problem, table=problem.table.astype(np.float32)))
+        assert_same_bits(results, again)
+
+
+def test_rows_past_the_last_query_may_give_nan(backend):
+    """A kernel's tile overhangs the array, where `jnp.take` fills with NaN."""
+
+    def build(table):
+        return lambda s, b, h, q, k: s * jnp.take(table, q)
+
+    recipe = ScoreRecipe(build, lambda s, x, *_: s * x, lambda b, h, q, k: q)
+    options = dict(score_mod=recipe, table=random_array(70), alibi_slopes=np.float32([0.1, 0]))
+    assert_accurate(random_problem(2, 70, 2, 64, key_length=256, **options))
 
 
 def test_the_rule_notices_a_wrong_bucket():

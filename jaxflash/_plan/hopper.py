@@ -105,7 +105,7 @@ def _query_tiling(
         *stages,
         channel_parts=parts,
         has_converting_group=has_converting_group,
-        loader_registers=40 if features.has_pattern or run % 8 else 24,
+        loader_registers=40 if (features.has_pattern or run % 8) and tile_q <= 128 else 24,
         run_rows=run if run % 8 == 0 else 0,
         run_channels=_run_channels(request.sizes.value_dim),
         packed_heads=1 if is_backward else decoding.packed_heads(request, tile_q),
@@ -135,7 +135,11 @@ def _forward_tiles(request: Request) -> tuple[int, int]:
         and _padded(request, 256) == _padded(request, 128)
     ):
         return 256, 64
-    if widest <= 96 and features.count == 0 and _suits_three_groups(request):
+    # Other patterns have edges or blocks that a third group would cross.
+    is_plain = features.count == 0 or (
+        features.count == 1 and request.variant.mask_functions and widest <= 64
+    )
+    if widest <= 96 and is_plain and _suits_three_groups(request):
         return 192, 128 if widest <= 64 else 96
     if sizes.value_dim <= 128 and sizes.head_dim <= 192 and features.count <= 3:
         return 128, 128
