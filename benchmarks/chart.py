@@ -19,6 +19,7 @@ STYLES = {
     "fa3": ("FlashAttention-3", "#0072B2"),
     "mosaic": ("Tokamax", "#56B4E9"),
     "triton": ("Tokamax, Triton", "#CC79A7"),
+    "flex": ("FlexAttention", "#000000"),
     "xla": ("XLA", "#999999"),
 }
 TITLES = {"forward": "Forward", "training": "Training step (forward and backward)"}

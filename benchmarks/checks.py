@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.stages import Compiled
 
-from benchmarks.programs import RESULT_NAMES, Programs
+from benchmarks.foreign import ForeignStep
+from benchmarks.programs import RESULT_NAMES, Programs, Step
 from benchmarks.results import Row, is_ours
 from benchmarks.runners import Skip
 from benchmarks.workloads import FP8
@@ -24,7 +25,7 @@ def _tolerance(platform: str, dtype: str) -> float:
     return TOLERANCES["float16" if (platform, dtype) == ("gpu", "float32") else dtype]
 
 
-def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Compiled]:
+def checked_steps(programs: Programs, inputs: Any, row: Row) -> dict[str, Step]:
     """The steps to time: ours if they are right, and every peer that runs. Notes go in the row."""
     timed = _run_all(programs.steps, inputs, row)
     results = timed | _run_all(programs.reference, inputs, row)
@@ -92,14 +93,18 @@ def _complaint(errors: np.ndarray, witness: str) -> str:
     return f"{RESULT_NAMES[errors.argmax()]} differs from {witness}'s by {errors.max():.2g}"
 
 
-def _run_all(steps: Mapping[str, Future[Compiled]], inputs: Any, row: Row) -> dict[str, Any]:
+def _run_all(steps: Mapping[str, Future[Any]], inputs: Any, row: Row) -> dict[str, Any]:
     results = {}
     for name, step in steps.items():
         try:
-            results[name] = jax.block_until_ready(step.result()(*inputs))
+            results[name] = jax.block_until_ready(_results(step.result(), inputs))
         except Exception as error:
             _note_error(row, name, error)
     return results
+
+
+def _results(step: Step, inputs: Any) -> Any:
+    return step.results() if isinstance(step, ForeignStep) else step(*inputs)
 
 
 def _note_error(row: Row, name: str, error: Exception) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks.results import DENSE, FP8_CACHE, PAGED
+from benchmarks.results import BUILT_IN, DENSE, FP8_CACHE, PAGED
 from benchmarks.workloads import FP8, Workload
 
 PAGE_SIZE = 16
@@ -28,7 +28,14 @@ def variants(workload: Workload) -> dict[str, Variant]:
         found[FP8_CACHE] = Variant(replace(workload, cache_dtype=FP8), has_same_output=True)
     if workload.dtype == FP8 and not workload.page_size:
         found[PAGED] = Variant(replace(workload, page_size=PAGE_SIZE), has_same_output=True)
+    if workload.has_functions and _has_built_in_form(workload):
+        built_in = replace(workload, score_function=None, mask_function=None)
+        found[BUILT_IN] = Variant(built_in, has_same_output=True)
     return found
+
+
+def _has_built_in_form(workload: Workload) -> bool:
+    return workload.score_function != "t5_bias" and workload.mask_function in (None, "causal")
 
 
 def make_copy_inputs(platform: str) -> tuple[jax.Array]:

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.functions import make_classified_mask
 from benchmarks.workloads import Workload
+from jaxflash.masks import Mask
 
 
 class Extras(NamedTuple):
@@ -20,6 +22,8 @@ class Extras(NamedTuple):
     dropout_rng: jax.Array | None = None
     query_lengths: jax.Array | None = None  # wherever there are `lengths`
     page_table: jax.Array | None = None
+    slopes: jax.Array | None = None  # no operand, so they get no gradient
+    function_mask: Mask | None = None
 
 
 NO_EXTRAS = Extras()
@@ -37,6 +41,8 @@ def make_extras(workload: Workload) -> Extras:
         page_table=jnp.asarray(workload.page_table()) if workload.page_size else None,
         layout=jnp.asarray(workload.block_layout()) if workload.block_share else None,
         dropout_rng=jax.random.key(1) if workload.dropout_rate else None,
+        slopes=jnp.asarray(workload.slopes()) if workload.has_alibi else None,
+        function_mask=make_classified_mask(workload),
     )
     if workload.documents is None:
         return extras

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-from jax.stages import Compiled
 
 from benchmarks.checks import checked_companions, checked_steps
 from benchmarks.companions import copied_bytes
-from benchmarks.programs import Programs, start_compiling
+from benchmarks.foreign import ForeignPeer, ForeignStep
+from benchmarks.programs import Programs, Step, start_compiling
 from benchmarks.results import Measurement, Row
 from benchmarks.runners import Runner
 from benchmarks.workloads import Workload
@@ -27,7 +27,9 @@ WORKLOADS_COMPILED_TOGETHER = 6
 
 
 def measure(
-    suite_of: Mapping[Workload, str], modes: Sequence[str], runners: Mapping[str, Runner]
+    suite_of: Mapping[Workload, str],
+    modes: Sequence[str],
+    runners: Mapping[str, Runner | ForeignPeer],
 ) -> Iterator[Row]:
     modes_of = {w: [mode for mode in modes if mode in w.modes] for w in suite_of}
     workloads = [workload for workload in suite_of if modes_of[workload]]
@@ -100,7 +102,9 @@ def _time_burst(step: Callable, inputs: Any, calls: int) -> float:
     return (time.perf_counter() - started) / calls
 
 
-def _peak_and_scratch_bytes(step: Compiled) -> tuple[int, int]:
+def _peak_and_scratch_bytes(step: Step) -> tuple[int, int]:
+    if isinstance(step, ForeignStep):
+        return step.peak_and_scratch_bytes()
     memory: Any = step.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return held + memory.temp_size_in_bytes, memory.temp_size_in_bytes

@@ -1,6 +1,7 @@
 """Compiles all that a workload needs from shapes alone, so that it can be done in parallel."""
 
 import functools
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,19 @@ from jax.stages import Compiled
 
 from benchmarks import companions
 from benchmarks.extras import Extras, make_extras
-from benchmarks.references import run_inference_reference, run_sparse_reference
+from benchmarks.foreign import ForeignPeer, ForeignStep
+from benchmarks.references import (
+    run_function_reference,
+    run_inference_reference,
+    run_sparse_reference,
+)
 from benchmarks.results import COPY, is_ours
-from benchmarks.runners import Runner, run_jaxflash
+from benchmarks.runners import Runner, Skip, run_jaxflash
 from benchmarks.workloads import Workload
 
 RESULT_NAMES = ("output", "dq", "dk", "dv", "dbias")
+
+Step = Compiled | ForeignStep
 
 
 @dataclass
@@ -37,7 +45,7 @@ class Programs:
     mode: str
     make_inputs: Future[Compiled]
     differences: Future[Compiled]
-    steps: dict[str, Future[Compiled]] = field(default_factory=dict)
+    steps: dict[str, Future[Any]] = field(default_factory=dict)  # each a `Step`
     without_dropout: dict[str, Future[Compiled]] = field(default_factory=dict)
     reference: dict[str, Future[Compiled]] = field(default_factory=dict)  # where no peer can check
     companions: dict[str, Companion] = field(default_factory=dict)
@@ -49,6 +57,8 @@ def differences(
     """Each result's relative error in its worst example and head, where a bad tile stands out."""
 
     def widen(x: jax.Array) -> jax.Array:
+        if x.ndim == 2:  # T5's table, given the axes of a bias
+            x = x[None, :, :, None]
         if workload.is_padded:  # peers leave what they like past a length
             is_token = jnp.arange(x.shape[1]) < jnp.asarray(workload.query_lengths())[:, None]
             x = jnp.where(is_token[:, :, None, None], x, 0)
@@ -67,8 +77,14 @@ def differences(
 
 
 def start_compiling(
-    workload: Workload, modes: Sequence[str], runners: Mapping[str, Runner], pool: Executor
+    workload: Workload,
+    modes: Sequence[str],
+    runners: Mapping[str, Runner | ForeignPeer],
+    pool: Executor,
 ) -> list[Programs]:
+    """The pool may still be at work on return, but foreign peers are ready."""
+    foreign = {name: x for name, x in runners.items() if isinstance(x, ForeignPeer)}
+    traced = {name: x for name, x in runners.items() if not isinstance(x, ForeignPeer)}
     device = jax.devices(workload.platform)[0]
     all_inputs = functools.partial(_all_inputs, workload)
     inputs = operands, d_output, _ = jax.eval_shape(all_inputs)
@@ -81,7 +97,7 @@ def start_compiling(
         return pool.submit(lambda: lower(function, *arguments).compile())
 
     def submit_step(name: str, mode: str, workload: Workload = workload) -> Future[Compiled]:
-        step = functools.partial(_step, runners[name], workload, mode)
+        step = functools.partial(_step, traced[name], workload, mode)
         if is_ours(name):  # most of our compilation happens while lowering
             return submit(step, *inputs)
         try:  # peers are lowered here, since not all of them can be on several threads at once
@@ -100,15 +116,12 @@ def start_compiling(
         results = (d_output, *operands) if mode == "training" else (d_output,)
         check = submit(functools.partial(differences, workload), results, results)
         programs = Programs(workload, mode, make_inputs, check)
-        for name in runners:
+        for name in traced:
             step = programs.steps[name] = submit_step(name, mode)
             if workload.dropout_rate and not (step.done() and step.exception()):
                 undropped = replace(workload, dropout_rate=0.0)
                 programs.without_dropout[name] = submit_step(name, mode, undropped)
-        if workload.block_share or workload.is_inference:
-            plain: Runner = (
-                run_sparse_reference if workload.block_share else run_inference_reference
-            )
+        if plain := _reference(workload):
             reference = functools.partial(_step, plain, workload, mode)
             programs.reference["plain JAX"] = submit(reference, *inputs)
         for name, (variant, has_same_output) in companions.variants(workload).items():
@@ -121,7 +134,32 @@ def start_compiling(
             make_source = functools.partial(companions.make_copy_inputs, workload.platform)
             programs.companions[COPY] = submit_companion(companions.copy, make_source, None)
         rows.append(programs)
+    # Last, so that the pool has work meanwhile. Torch cannot compile on several threads at once.
+    for programs in rows:
+        for name, peer in foreign.items():
+            programs.steps[name] = _prepare(peer, programs)
     return rows
+
+
+def _reference(workload: Workload) -> Runner | None:
+    if workload.block_share:
+        return run_sparse_reference
+    if workload.has_functions:
+        return run_function_reference
+    return run_inference_reference if workload.is_inference else None
+
+
+def _prepare(peer: ForeignPeer, programs: Programs) -> Future[ForeignStep]:
+    step: Future[ForeignStep] = Future()
+    try:
+        step.set_result(
+            peer.prepare(programs.workload, programs.mode, lambda: programs.make_inputs.result()())
+        )
+    except Exception as error:
+        if not isinstance(error, Skip):  # the row keeps one line, too little of a compiler's error
+            traceback.print_exception(error)
+        step.set_exception(error)
+    return step
 
 
 def _all_inputs(workload: Workload) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.extras import Extras
+from benchmarks.functions import make_score_mod
 from benchmarks.workloads import Workload
 
 
@@ -19,6 +20,32 @@ def run_sparse_reference(workload: Workload, *operands: jax.Array, extras: Extra
         return output[:, :, 0]
 
     return jnp.moveaxis(jax.lax.map(one_head, [jnp.moveaxis(x, 2, 0) for x in operands]), 0, 2)
+
+
+def run_function_reference(workload: Workload, *operands: jax.Array, extras: Extras) -> jax.Array:
+    """Takes one head at a time in float32, and applies the functions to whole arrays."""
+    query, key, value, *learned = operands
+    score_mod = make_score_mod(workload, extras.slopes, *learned)
+    examples, positions = jnp.arange(workload.batch), jnp.arange(workload.query_length)
+    is_visible = None
+    if extras.function_mask is not None:
+        dense = extras.function_mask.to_dense(workload.query_length, batch=workload.batch)
+        is_visible = dense[:, 0]
+    elif workload.is_causal:
+        is_visible = positions <= positions[:, None]
+
+    @jax.checkpoint
+    def one_head(head: jax.Array) -> jax.Array:
+        key_head = head // (workload.heads // workload.key_heads)
+        parts = query[:, :, head], key[:, :, key_head], value[:, :, key_head]
+        q, k, v = (x.astype(jnp.float32) for x in parts)
+        scores = jnp.einsum("bqd,bkd->bqk", q, k) * workload.head_size**-0.5
+        if score_mod:
+            scores = score_mod(scores, examples[:, None, None], head, positions[:, None], positions)
+        return jax.nn.softmax(scores, where=is_visible) @ v
+
+    output = jax.lax.map(one_head, jnp.arange(workload.heads))
+    return jnp.moveaxis(output, 0, 2).astype(workload.output_dtype)
 
 
 def run_inference_reference(

@@ -19,6 +19,7 @@ FIGURES: list[tuple[str, Callable[[Row], float | None], Callable]] = [
     ("share of the copy bandwidth", Row.share_of_copy_bandwidth, min),
     ("speed-up with an FP8 cache", lambda row: row.speed_of(FP8_CACHE), min),
     ("share of the speed kept in pages", lambda row: row.speed_of(PAGED), min),
+    ("share of the built-in speed", Row.share_of_built_in_speed, min),
     ("time of reproducible", Row.reproducible_cost, max),
 ]
 
@@ -46,6 +47,8 @@ def format_row(row: Row, runners: Sequence[str]) -> str:
         line += f"  {speed_up:.2f}x as fast with an FP8 cache"
     if share := row.speed_of(PAGED):
         line += f"  pages keep {share:.2f} of the speed"
+    if share := row.share_of_built_in_speed():
+        line += f"  {share:.2f} of the built-in's speed"
     if cost := row.reproducible_cost():
         line += f"  reproducible takes {cost:.2f}x"
     if row.unchecked:

@@ -11,6 +11,7 @@ WORK_PER_UNIT = {"GFLOP/s": 1e9, "TFLOP/s": 1e12, "GB/s": 1e9}
 DENSE = "jaxflash-dense"
 FP8_CACHE = "jaxflash-fp8-cache"
 PAGED = "jaxflash-paged"
+BUILT_IN = "jaxflash-built-in"
 COPY = "copy"
 
 
@@ -69,6 +70,10 @@ class Row:
         if companion not in self.companion_seconds:
             return None
         return self.measurements["jaxflash"].seconds / self.companion_seconds[companion]
+
+    def share_of_built_in_speed(self) -> float | None:
+        speed = self.speed_of(BUILT_IN)
+        return speed and 1 / speed
 
     def share_of_copy_bandwidth(self) -> float | None:
         speed = self.speed_of(COPY)

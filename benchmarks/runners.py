@@ -15,6 +15,8 @@ import jax.numpy as jnp
 
 import jaxflash
 from benchmarks.extras import NO_EXTRAS, Extras, same_document
+from benchmarks.foreign import ForeignPeer, ForeignStep
+from benchmarks.functions import make_score_mod
 from benchmarks.workloads import FP8, Workload
 
 # Takes a workload, then the operands from its `make_inputs`, then `extras=`.
@@ -34,7 +36,12 @@ def require(condition: bool, reason: str) -> None:
         raise Skip(reason)
 
 
+def require_no_functions(workload: Workload) -> None:
+    require(not (workload.has_functions or workload.has_alibi), "is not run on functions or ALiBi")
+
+
 def require_plain_operands(workload: Workload) -> None:
+    require_no_functions(workload)
     require(not workload.page_size, "has no pages")
     require(workload.key_dtype != FP8, "has no FP8")
     require(not workload.is_causal_from_the_end, "aligns a causal mask at the start")
@@ -70,8 +77,13 @@ def run_jaxflash(
 ) -> jax.Array:
     if workload.page_size:
         return _run_jaxflash_paged(workload, *operands, extras=extras, reproducible=reproducible)
+    if workload.has_functions:
+        return _run_jaxflash_functions(
+            workload, *operands, extras=extras, reproducible=reproducible
+        )
     options: dict[str, Any] = dict(
         logits_soft_cap=workload.soft_cap,
+        alibi_slopes=extras.slopes,
         dropout_rate=workload.dropout_rate,
         dropout_rng=extras.dropout_rng,
         reproducible=reproducible,
@@ -85,6 +97,22 @@ def run_jaxflash(
     if extras.layout is not None:
         options["mask"] = jaxflash.masks.blocks(extras.layout, workload.block_size)
     return jaxflash.dot_product_attention(*operands, segment_ids=extras.segment_ids, **options)
+
+
+def _run_jaxflash_functions(
+    workload: Workload, *operands: jax.Array, extras: Extras, reproducible: bool
+) -> jax.Array:
+    assert (extras.function_mask is None) == (workload.mask_function is None)
+    query, key, value, *learned = operands
+    return jaxflash.dot_product_attention(
+        query,
+        key,
+        value,
+        score_mod=make_score_mod(workload, extras.slopes, *learned),
+        mask=extras.function_mask,
+        is_causal=workload.is_causal and not workload.mask_function,
+        reproducible=reproducible,
+    )
 
 
 def _run_jaxflash_paged(
@@ -110,6 +138,7 @@ def _run_jaxflash_paged(
 def run_cudnn(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS) -> jax.Array:
     require(workload.platform == "gpu", "GPU only")
     require(not workload.block_share, "has no block layouts")
+    require_no_functions(workload)
     require(not workload.soft_cap, "has no soft cap")
     require(extras.offsets is None, "its packed call gives NaN, and is slower than fa3's")
     require(not workload.is_latent, "has no latent attention")
@@ -174,6 +203,7 @@ def run_flash_attention_3(
 ) -> jax.Array:
     require(workload.platform == "gpu", "GPU only")
     flash = import_peer("flash_attn3_jax")
+    require_no_functions(workload)
     require(not workload.block_share, "has no block layouts")
     is_built = (workload.dtype, workload.head_size, workload.value_size) == ("bfloat16", 128, 128)
     require(is_built and workload.key_dtype != FP8, "built for bfloat16 at head size 128 only")
@@ -243,14 +273,24 @@ def run_xla(workload: Workload, *operands: jax.Array, extras: Extras = NO_EXTRAS
     return jax.nn.dot_product_attention(*operands, implementation="xla", **options)
 
 
+def prepare_flex(workload: Workload, mode: str, make_inputs: Callable[[], Any]) -> ForeignStep:
+    require(workload.has_functions, "is run only on functions")
+    require(workload.platform == "gpu" or mode == "forward", "has no backward on a CPU")
+    import_peer("torch")
+    from benchmarks.flex import FlexStep
+
+    return FlexStep(workload, mode, make_inputs())
+
+
 OURS: dict[str, Runner] = {
     "jaxflash": run_jaxflash,
     "jaxflash-reproducible": functools.partial(run_jaxflash, reproducible=True),
 }
-PEERS: dict[str, Runner] = {
+PEERS: dict[str, Runner | ForeignPeer] = {
     "cudnn": run_cudnn,
     "fa3": run_flash_attention_3,
     "mosaic": functools.partial(run_tokamax, "mosaic"),
     "triton": functools.partial(run_tokamax, "triton"),
     "xla": run_xla,
+    "flex": ForeignPeer(prepare_flex),
 }

@@ -4,6 +4,7 @@ A new option is a field here, a term in `visible_pairs` if it hides scores, and 
 refusal in each runner.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,6 +17,11 @@ import numpy as np
 FORWARDS_PER_STEP = {"forward": 1.0, "training": 3.5}
 MODES = tuple(FORWARDS_PER_STEP)
 FP8 = "float8_e4m3fn"
+
+# The functions' sizes, here and in `Workload`, are those of examples/score_functions.py.
+T5_BUCKETS = 32
+T5_MAX_DISTANCE = 128
+DILATION = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,10 @@ class Workload:
     page_size: int = 0  # tokens in each page of keys and values; 0 for no pages
     cache_dtype: str = ""  # of keys and values; empty for `dtype`
     is_latent: bool = False  # the values are the first channels of the keys' pages
+    has_alibi: bool = False
+    # A function that is named after an option stands in for it, and needs it set.
+    score_function: Literal["t5_bias", "alibi", "soft_cap"] | None = None
+    mask_function: Literal["causal", "prefix_lm", "neighbourhood", "dilated_window"] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key_length", self.key_length or self.query_length)
@@ -61,6 +71,42 @@ class Workload:
         has_training_options = self.has_bias or self.dropout_rate or self.documents
         if self.is_inference and (has_training_options or self.block_share):
             raise ValueError(f"{self.name}: inference has no bias, dropout, documents or layout")
+        if self.has_functions or self.has_alibi:
+            self._check_functions()
+
+    def _check_functions(self) -> None:
+        """Refuses what the runners, the reference or the count of work would leave out."""
+        hides_more = self.window or self.is_padded or self.documents or self.block_share
+        is_plain = not (hides_more or self.has_bias or self.dropout_rate or self.is_inference)
+        if not is_plain or self.key_length != self.query_length:
+            raise ValueError(f"{self.name}: functions and ALiBi need plain self-attention")
+        options = self.has_alibi, bool(self.soft_cap)
+        expected = self.score_function == "alibi", self.score_function == "soft_cap"
+        if self.has_functions and options != expected:
+            raise ValueError(f"{self.name}: the score function must match ALiBi and the cap")
+        if self.mask_function and self.is_causal != (self.mask_function == "causal"):
+            raise ValueError(f"{self.name}: the mask function must match `is_causal`")
+        if self.mask_function == "neighbourhood" and self.side**2 != self.query_length:
+            raise ValueError(f"{self.name}: the tokens do not fill a square")
+
+    @property
+    def has_functions(self) -> bool:
+        return bool(self.score_function or self.mask_function)
+
+    @property
+    def side(self) -> int:
+        """Of the grid of pixels."""
+        return math.isqrt(self.query_length)
+
+    @property
+    def near_size(self) -> int:
+        """The side of the square that a pixel sees."""
+        return min(self.side, 7)
+
+    @property
+    def reach(self) -> int:
+        """Of the dilated window, on either side."""
+        return 4 * self.side
 
     @property
     def key_dtype(self) -> str:
@@ -100,6 +146,14 @@ class Workload:
             return self.lengths()
         return np.full(self.batch, self.query_length, np.int32)
 
+    def prefix_lengths(self) -> np.ndarray:
+        """From an eighth to a half of each example."""
+        least, most = self.key_length // 8, self.key_length // 2
+        return np.random.default_rng(0).integers(least, most + 1, self.batch).astype(np.int32)
+
+    def slopes(self) -> np.ndarray:
+        return 2 ** -np.linspace(8 / self.heads, 8, self.heads, dtype=np.float32)
+
     def page_table(self) -> np.ndarray:
         """Shuffled, as in a cache that has long been in use."""
         pages = self.batch * self.key_length // self.page_size
@@ -122,6 +176,14 @@ class Workload:
 
     def visible_pairs(self) -> int:
         """Query-key pairs of one head. Masked ones are not work, however a kernel treats them."""
+        positions = np.arange(self.query_length)
+        if self.mask_function == "prefix_lm":
+            return int(np.maximum(positions + 1, self.prefix_lengths()[:, None]).sum())
+        if self.mask_function == "neighbourhood":
+            return self.batch * self.query_length * self.near_size**2
+        if self.mask_function == "dilated_window":
+            on_one_side = int((positions.clip(max=self.reach) // DILATION).sum())
+            return self.batch * (self.query_length + 2 * on_one_side)
         if self.block_share:
             return self.batch * int(self.block_layout().sum()) * self.block_size**2
         if self.documents:
@@ -157,12 +219,15 @@ class Workload:
         ]
         if self.has_bias:
             shapes.insert(3, (1, self.heads, self.query_length, self.key_length))
-        query, key, value, *bias, d_output = (
+        query, key, value, *learned, d_output = (
             jax.random.normal(jax.random.key(seed), shape, "float32").astype(self.dtype)
             for seed, shape in enumerate(shapes)
         )
+        if self.score_function == "t5_bias":
+            table_shape = self.heads, T5_BUCKETS
+            learned.append(jax.random.normal(jax.random.key(len(shapes)), table_shape, "float32"))
         cache = map(self._as_stored, [key] if self.is_latent else [key, value])
-        return (query, *cache, *bias), d_output.astype(self.output_dtype)
+        return (query, *cache, *learned), d_output.astype(self.output_dtype)
 
     def _as_stored(self, tokens: jax.Array) -> jax.Array:
         tokens = tokens.astype(self.key_dtype)
@@ -177,6 +242,21 @@ _PACKED = Workload(
 )
 _DECODE = Workload("decode-b32-8k", 32, 1, 32, 128, key_length=8192, key_heads=8, is_padded=True)
 _PAGED_DECODE = replace(_DECODE, name="paged-decode-p16", batch=64, page_size=16)
+_D64 = Workload("d64", 4, 4096, 32, 64)
+_D128 = Workload("d128", 4, 4096, 16, 128)
+
+
+def _causal(base: Workload, name: str) -> Workload:
+    return replace(base, name=name, is_causal=True, mask_function="causal")
+
+
+def _alibi(base: Workload, name: str) -> Workload:
+    return replace(base, name=name, is_causal=True, has_alibi=True, score_function="alibi")
+
+
+def _soft_cap(base: Workload, name: str) -> Workload:
+    return replace(base, name=name, is_causal=True, soft_cap=30.0, score_function="soft_cap")
+
 
 SUITES = {
     # The grid of the FlashAttention papers: 16k tokens and a hidden size of 2048.
@@ -208,6 +288,19 @@ SUITES = {
     "sparse": [
         Workload(f"d{size}-sparse-16384", 1, 16384, 2048 // size, size, block_share=0.1)
         for size in (64, 128, 256)
+    ],
+    "functions": [
+        replace(_D64, name="fn-t5-bias", score_function="t5_bias"),
+        _alibi(_D128, "fn-alibi"),
+        _soft_cap(_D128, "fn-soft-cap"),
+        replace(_D128, name="fn-prefix-lm", mask_function="prefix_lm"),
+        replace(_D64, name="fn-neighbourhood", mask_function="neighbourhood"),
+        replace(_D64, name="fn-dilated-window", mask_function="dilated_window"),
+    ],
+    "builtins": [
+        make(base, f"fn-{base.name}-{option}")
+        for base in (_D64, _D128)
+        for option, make in (("causal", _causal), ("alibi", _alibi), ("soft-cap", _soft_cap))
     ],
     "float32": [
         Workload("f32-seed-causal", 8, 8192, 1, 64, is_causal=True, dtype="float32"),

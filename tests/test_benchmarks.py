@@ -10,6 +10,7 @@ import pytest
 from benchmarks import chart, companions, measure, programs, report, results, runners, workloads
 from benchmarks.__main__ import main
 from benchmarks.extras import make_extras
+from benchmarks.foreign import ForeignPeer, ForeignStep
 from benchmarks.results import Measurement, Row
 from benchmarks.workloads import FP8, Workload
 
@@ -40,6 +41,23 @@ DECODE = replace(
 )
 PREFILL = replace(TINY, query_length=8, page_size=4)
 TINY_FP8 = Workload("tiny", 2, 32, 2, 32, is_causal=True, dtype=FP8, platform="cpu")
+WITH_FUNCTIONS = {
+    workload.name: replace(
+        workload,
+        name="tiny",
+        batch=2,
+        query_length=144,  # beyond T5's greatest distance, and more than one block
+        key_length=144,
+        heads=2,
+        key_heads=2,
+        head_size=16,
+        value_size=16,
+        soft_cap=workload.soft_cap and 2.0,  # low enough to matter
+        dtype="float32",
+        platform="cpu",
+    )
+    for workload in [*workloads.SUITES["functions"], workloads.SUITES["builtins"][0]]
+}
 
 
 @pytest.fixture
@@ -133,6 +151,84 @@ def test_a_sparse_row_is_checked_and_compared_with_the_dense_time(run, monkeypat
     assert "differs from plain JAX's" in row.failures["jaxflash-reproducible"]
     share = row.measurements["jaxflash"].seconds / row.companion_seconds[results.DENSE]
     assert f"{share:.3f} of the dense time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [name for name, w in WITH_FUNCTIONS.items() if w.mask_function])
+def test_work_follows_the_mask_functions(name):
+    workload = WITH_FUNCTIONS[name]
+    mask = make_extras(workload).function_mask
+    assert mask.classes is not None
+    assert workload.visible_pairs() == mask.to_dense(144, batch=2).sum()
+
+
+@pytest.mark.parametrize("name", WITH_FUNCTIONS)
+def test_function_rows_are_checked_and_compared_with_any_built_in(run, name):
+    status, (row,) = run("--mode", "training", "--peers", "xla", workload=WITH_FUNCTIONS[name])
+    assert (status, row.unchecked, list(row.skipped)) == (0, [], ["xla"])
+    has_built_in = name in ("fn-alibi", "fn-soft-cap", "fn-d64-causal")
+    assert list(row.companion_seconds) == ([results.BUILT_IN] if has_built_in else [])
+
+
+def test_the_gradient_of_t5s_table_is_checked(run, monkeypatch):
+    def without_it(workload, query, key, value, table, extras):
+        table = jax.lax.stop_gradient(table)
+        return runners.run_jaxflash(workload, query, key, value, table, extras=extras)
+
+    monkeypatch.setitem(runners.OURS, "jaxflash", without_it)
+    _, (row,) = run("--mode", "training", "--peers", "", workload=WITH_FUNCTIONS["fn-t5-bias"])
+    assert "dbias differs from plain JAX's" in row.failures["jaxflash"]
+
+
+def test_a_function_is_reported_as_a_share_of_the_built_ins_speed():
+    rows = [
+        replace(row_with(name, jaxflash=1.0), companion_seconds={results.BUILT_IN: seconds})
+        for name, seconds in (("a", 0.25), ("b", 1.0))
+    ]
+    assert report.format_row(rows[0], ["jaxflash"]).endswith("0.25 of the built-in's speed")
+    assert "built-in speed: geometric mean 0.500, worst 0.250 (a forward)" in report.summary(rows)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(score_function="soft_cap"), "score function must match"),
+        (dict(mask_function="prefix_lm"), "mask function must match"),
+        (dict(mask_function="causal", window=3), "plain self-attention"),
+        (dict(mask_function="neighbourhood", is_causal=False), "square"),
+    ],
+)
+def test_functions_that_would_be_miscounted_are_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        replace(TINY, **changes)
+
+
+@pytest.mark.parametrize(("factor", "doubted"), [(1, []), (2, ["flex"])])
+def test_a_foreign_peer_is_ready_early_checked_and_awaited(run, monkeypatch, factor, doubted):
+    events = []
+
+    class Step(ForeignStep):
+        def __init__(self, workload, mode, make_inputs):
+            events.append("prepared")
+            self.output = runners.run_xla(workload, *make_inputs()[0])
+
+        def __call__(self, *inputs):
+            return self
+
+        def block_until_ready(self):
+            events.append("awaited")
+
+        def results(self):
+            return (factor * self.output,)
+
+        def peak_and_scratch_bytes(self):
+            return 5, 3
+
+    measure_row = measure._measure_row
+    monkeypatch.setattr(measure, "_measure_row", lambda *x: events.append("row") or measure_row(*x))
+    monkeypatch.setitem(runners.PEERS, "flex", ForeignPeer(Step))
+    status, (row,) = run("--mode", "forward", "--peers", "flex,xla")
+    assert (status, list(row.doubts), row.measurements["flex"].peak_bytes) == (0, doubted, 5)
+    assert events[:3] == ["prepared", "row", "awaited"]
 
 
 def test_serving_work_counts_from_the_end_and_each_cached_byte_once():
