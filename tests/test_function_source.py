@@ -52,7 +52,8 @@ template <class F>
 JF_INLINE void run(Arrays a, float s, const int* i, float* out) {
   if constexpr (requires { F::kSites; }) {
     Add add = {out + 2};
-    out[0] = F::value(a, s, i[0], i[1], i[2], i[3]);
+    s *= F::kInner;
+    out[0] = F::kOuter * F::value(a, s, i[0], i[1], i[2], i[3]);
     out[1] = F::slope(a, s, i[0], i[1], i[2], i[3]);
     F::pull_back(a, s, i[0], i[1], i[2], i[3], 2.0f, add);
   } else {

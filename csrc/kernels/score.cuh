@@ -116,13 +116,9 @@ class Scorer {
 
   // What remains to multiply the result of to_scores() by.
   JF_INLINE PerRow factor() const {
-    PerRow factors;
-    JF_UNROLL for (int r = 0; r < 2; ++r)
-      factors[r] = kAdds || kHasFunction ? 1.f
-                   : kHasCap             ? problem_.soft_cap
-                   : is_foldable()       ? scale_[r]
-                                         : 1.f;
-    return factors;
+    if constexpr (kHasFunction) return Config::Function::kOuter;
+    if (kAdds || kHasCap) return kAdds ? 1.f : problem_.soft_cap;
+    return is_foldable() ? scale_ : 1.f;
   }
 
   // `bias[i]` is element i's bias.
@@ -135,10 +131,11 @@ class Scorer {
         const float addend = kHasSlopes ? fmaf(-slope_[r], distance(i), bias[i]) : bias[i];
         tile[i] = fmaf(tile[i], kHasCap ? problem_.soft_cap : scale_[r], addend);
       }
-    } else if (kHasFunction || (!kHasCap && !is_foldable())) {
-      tile.scale(kHasCap ? PerRow(problem_.soft_cap) : scale_);
+    } else if (!kHasCap && !kHasFunction && !is_foldable()) {
+      tile.scale(scale_);
     }
-    if constexpr (kHasFunction) function_.apply(tile);
+    if constexpr (kHasFunction)
+      function_.apply(tile, kAdds ? 1.f : kHasCap ? problem_.soft_cap : scale_);
     hide(tile, -infinity());
   }
 

@@ -61,7 +61,11 @@ class TileFunction {
     if (!Function::kIsLong) asm volatile("" ::"f"(value(0, 0.f)));
   }
 
-  JF_INLINE void apply(Tile& scores) {
+  // Multiplies by `factor` first, and leaves out Function::kOuter.
+  JF_INLINE void apply(Tile& scores, PerRow factor) {
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      factor[r] *= Function::kInner;
+    scores.scale(factor);
     Tile slopes = {};
     kept_scores_ = scores;
     if constexpr (Config::kKept == kKeepsSlopes) {

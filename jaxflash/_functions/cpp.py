@@ -38,16 +38,23 @@ _INDICES = "int batch, int head, int query, int key"
 
 
 def score_struct(program: Program, wanted: tuple[int, ...] = (), may_be_rough: bool = False) -> str:
-    """`struct ScoreFunction`. `wanted` is `Wanted.arrays`. A rough tanh suits 16-bit results."""
+    """`struct ScoreFunction`. `wanted` is `Wanted.arrays`. A rough tanh suits 16-bit results.
+
+    Kernels multiply before and after the function anyway. So its methods take the score times
+    kInner, and `value` leaves out the factor kOuter. The derivatives are the whole function's.
+    """
     gains = program.gains if may_be_rough else {}
     rough = frozenset(i for i, gain in gains.items() if gain <= MOST_ROUGH_TANH_GAIN)
     full, slope, sites = differentiate(program, wanted)
     real = TYPES[program.nodes[program.result].dtype]
     parameters = f"const A& a, {real} score, {_INDICES}"
 
+    # Were the derivative's comparisons to count, the value would differ between the passes.
+    exact = program.decisive | {i for i in full.decisive if i >= len(program.nodes)}
+    full, inner = _without_inner_factor(full, exact)
+    value, outer = _scaling(full, full.result) or (full.result, 1.0)
+
     def method(signature: str, results: Sequence[int], ending: Sequence[str]) -> list[str]:
-        # Were the derivative's comparisons to count, the value would differ between the passes.
-        exact = program.decisive | {i for i in full.decisive if i >= len(program.nodes)}
         return _method(signature, full, exact, results, ending, rough)
 
     additions = [
@@ -56,10 +63,11 @@ def score_struct(program: Program, wanted: tuple[int, ...] = (), may_be_rough: b
         for number, site in enumerate(sites)
     ]
     members = [
+        f"static constexpr {real} kInner = {inner.hex()}, kOuter = {outer.hex()};",
         f"static constexpr int kSites = {len(sites)};",
         f"static constexpr bool kIsLong = {str(_instructions(full) > _LONG).lower()};",
         "template <class A>",
-        *method(f"{real} value({parameters})", [full.result], [_return(full, full.result)]),
+        *method(f"{real} value({parameters})", [value], [_return(full, value)]),
         "template <class A>",
         *method(f"{real} slope({parameters})", [slope], [_return(full, slope)]),
         "template <class A, class Add>",
@@ -70,6 +78,28 @@ def score_struct(program: Program, wanted: tuple[int, ...] = (), may_be_rough: b
         ),
     ]
     return _struct("ScoreFunction", members)
+
+
+def _scaling(program: Program, index: int) -> tuple[int, float] | None:
+    """The node and the moderate, positive constant whose product this node is."""
+    node = program.nodes[index]
+    if not node.is_float or node.op not in ("mul", "div"):
+        return None
+    for source, other in [node.inputs] if node.op == "div" else [node.inputs, node.inputs[::-1]]:
+        constant = program.nodes[other]
+        if constant.op == "constant" and 2.0**-16 < constant.value < 2.0**16:
+            return source, float(constant.value if node.op == "mul" else 1 / constant.value)
+    return None
+
+
+def _without_inner_factor(program: Program, exact: frozenset[int]) -> tuple[Program, float]:
+    """Where all that uses the score is one product with a constant, that becomes the argument."""
+    nodes = list(program.nodes)
+    users = [i for i, x in enumerate(nodes) if any(nodes[j].op == "score" for j in x.inputs)]
+    if len(users) != 1 or users[0] in exact or not (found := _scaling(program, users[0])):
+        return program, 1.0
+    nodes[users[0]] = nodes[found[0]]
+    return Program(tuple(nodes), program.result), found[1]
 
 
 def _instructions(program: Program) -> int:
