@@ -1,9 +1,13 @@
 """A kernel's cubin, from the cache or from the compiler."""
 
 import hashlib
+import logging
+import time
 from collections.abc import Mapping
 
 from jaxflash._jit import cache, nvrtc, source
+
+_logger = logging.getLogger("jaxflash")
 
 
 def flags(architecture: str) -> list[str]:
@@ -16,4 +20,18 @@ def cubin(kernel: source.Kernel, param_offsets: Mapping[str, int], architecture:
     options = flags(architecture)
     parts = [compiler.version, *options, text, *headers.keys(), *headers.values()]
     key = hashlib.sha256("\0".join(parts).encode()).hexdigest()
-    return cache.get_or_create(key, lambda: compiler.compile(text, headers, options).cubin)
+
+    def compile_and_log() -> bytes:
+        start = time.perf_counter()
+        compiled = compiler.compile(text, headers, options)
+        _logger.info(
+            "Compiled %s for %s in %.2f s with NVRTC %s: %s",
+            kernel.name,
+            architecture,
+            time.perf_counter() - start,
+            compiler.version,
+            " ".join(f"{name}={value}" for name, value in kernel.config.items()),
+        )
+        return compiled.cubin
+
+    return cache.get_or_create(key, compile_and_log)
