@@ -7,14 +7,12 @@ import typing
 # Python started in a checkout finds these sources first, and the extension in the installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxflash import masks
-from jaxflash._attention import dot_product_attention
-from jaxflash._cache import write_pages
-from jaxflash._merge import merge_attention
-from jaxflash._paged import paged_attention
+# These register what an exported program needs, which may run with no call to a function below.
+from jaxflash import _cpu  # noqa: F401
+from jaxflash._cuda import calls as _calls  # noqa: F401
 from jaxflash._quantized import Quantized, quantize
-from jaxflash._ring import ring_attention
-from jaxflash._varlen import varlen_attention
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Quantized",
@@ -31,10 +29,31 @@ __all__ = [
 if typing.TYPE_CHECKING:
     from jaxflash import equinox as equinox
     from jaxflash import flax as flax
+    from jaxflash import masks
+    from jaxflash._attention import dot_product_attention
+    from jaxflash._cache import write_pages
+    from jaxflash._merge import merge_attention
+    from jaxflash._paged import paged_attention
+    from jaxflash._ring import ring_attention
+    from jaxflash._varlen import varlen_attention
 else:
+    _HOMES = {
+        "dot_product_attention": "_attention",
+        "merge_attention": "_merge",
+        "paged_attention": "_paged",
+        "ring_attention": "_ring",
+        "varlen_attention": "_varlen",
+        "write_pages": "_cache",
+    }
 
     def __getattr__(name: str) -> typing.Any:
-        """Imports an adapter on first use, so that its framework stays optional."""
-        if name in ("equinox", "flax"):
+        """Imports on first use, which keeps `import jaxflash` quick and the frameworks optional."""
+        if name in ("equinox", "flax", "masks"):
             return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
