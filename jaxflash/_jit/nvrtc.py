@@ -26,6 +26,19 @@ class Compiler:
     path: Path
     version: str  # known without loading the library, which a cache hit never needs
 
+    def cuda_version(self) -> tuple[int, int]:
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        _load(self.path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        return major.value, minor.value
+
+    def capabilities(self) -> list[int]:
+        """Those that it can compile for, such as 86 for compute capability 8.6."""
+        library, count = _load(self.path), ctypes.c_int()
+        library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        found = (ctypes.c_int * count.value)()
+        library.nvrtcGetSupportedArchs(found)
+        return list(found)
+
     def compile(self, source: str, headers: Mapping[str, str], flags: Sequence[str]) -> Compiled:
         library = _load(self.path)
         program = ctypes.c_void_p()

@@ -1,0 +1,1 @@
+"""What `python -m jaxflash` finds out."""
