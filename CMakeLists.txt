@@ -18,6 +18,15 @@ find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h
 include_directories(SYSTEM "${XLA_INCLUDE_DIR}")
 include_directories(csrc)
 
+# Python itself is not instrumented, so run it with libasan and libstdc++ in LD_PRELOAD.
+option(JAXFLASH_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+if(JAXFLASH_SANITIZE)
+  set(SANITIZERS -fsanitize=address,undefined,float-cast-overflow)
+  add_compile_options(${SANITIZERS} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(${SANITIZERS})
+endif()
+
 nanobind_add_module(_native NOMINSIZE csrc/module.cc)
 
 add_subdirectory(csrc/cpu)
