@@ -33,10 +33,12 @@ class FlexStep(ForeignStep):
         self._operands = [_to_torch(x, device).requires_grad_(self._is_training) for x in operands]
         self._d_output = _to_torch(d_output, device)
         self._make_score_mod = score_mod_maker(workload, mode, device)
-        self._options = dict(
+        self._options: dict[str, Any] = dict(
             block_mask=make_block_mask(workload, device),
             enable_gqa=workload.key_heads != workload.heads,
         )
+        if workload.score_function == "t5_bias":  # three stages of its reads outgrow an H100
+            self._options["kernel_options"] = dict(num_stages=2)
         # Torch compiles the forward, and then the backward, only as each first runs.
         self().block_until_ready()
         if self._is_on_gpu:

@@ -40,14 +40,23 @@ def test_the_examples(backend, name):
     assert_accurate(random_problem(2, 140, 2, 64, **EXAMPLES[name]))
 
 
+def clipped_distance(batch, head, query, key):
+    return head, (key - query).clip(-40, 40) + 40
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("head_size", "reproducible"), [(64, False), (128, True), (256, False)])
-def test_tiles_that_read_one_bucket_or_many(head_size, reproducible):
-    problem = random_problem(1, 700, 2, head_size, reproducible=reproducible, **EXAMPLES["t5"])
-    results = assert_accurate(replace(problem, table=problem.table.astype(np.float32)))
+def test_tiles_that_read_one_element_or_one_for_each_diagonal(head_size, reproducible):
+    recipe = ScoreRecipe(
+        lambda table: lambda s, *indices: s + table[clipped_distance(*indices)],
+        lambda s, x, *_: s + x,
+        lambda *indices: 81 * clipped_distance(*indices)[0] + clipped_distance(*indices)[1],
+    )
+    options = dict(score_mod=recipe, table=random_array(2, 81), reproducible=reproducible)
+    problem = random_problem(1, 700, 2, head_size, query_offset=3, **options)
+    results = assert_accurate(problem)
     if reproducible:
-        again = run_jaxflash(replace(problem, table=problem.table.astype(np.float32)))
-        assert_same_bits(results, again)
+        assert_same_bits(results, run_jaxflash(problem))
 
 
 def test_rows_past_the_last_query_may_give_nan(backend):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxflash
+from examples import score_functions
 from jaxflash import masks
 from jaxflash._jit import build, nvrtc, source
 from jaxflash._plan import hopper
@@ -53,11 +54,24 @@ OPTIONS = {
     "float32": dict(dtype=jnp.float32),
     "highest": dict(dtype=jnp.float32, precision="highest"),
     "plain": {},
+    "t5": dict(table=shaped(HEADS, 32)),
+    "cap_function": dict(score_mod=score_functions.soft_cap(30.0)),
+    "mask_function": dict(mask=score_functions.neighbourhood(48, 64, 7)),
+    # For serving only.
+    "decoding": dict(tokens=(BATCH, 1)),
+    "mixed": dict(tokens=(LENGTH,), cu_seqlens_q=np.arange(BATCH + 1, dtype=np.int32)),
+    "tree": dict(mask=np.ones((40, 40), bool)),
+    "alibi": dict(alibi_slopes=np.ones(HEADS, np.float32)),
+    "residual": dict(return_residual=True),
+    "latent": dict(is_latent=True, key_heads=1),
+    "fp8": dict(dtype=jnp.float8_e4m3fn),
+    "fp8_cache": dict(cached=jnp.float8_e4m3fn),
 }
 
 # Each option alone where registers are scarcest, and the most that each size of tile must hold.
 COMBINATIONS = [
-    *((128, name) for name in OPTIONS),
+    *((128, name) for name in [*OPTIONS][: [*OPTIONS].index("decoding")]),
+    (64, "mask_function"),
     *((64, name) for name in ("bias", "segments", "dropout", "one_key_tile")),
     *((256, name) for name in ("cap", "exact_cap", "array", "one_key_tile")),
     *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
@@ -91,6 +105,27 @@ PORTABLE_COMBINATIONS = [
     ((128, 128), "slopes"),
     *(((dim, dim), name) for dim in (64, 128, 256) for name in ("float32", "highest")),
     ((128, 128), f"highest+{EVERY_OPTION}"),
+    ((128, 128), "t5+mask_function"),
+]
+
+# Head sizes, the page size or 0, and options.
+SERVING = [
+    ("sm_90", (128, 128), 16, "mixed"),
+    ("sm_90", (128, 128), 1, "mixed+tree+cap+alibi"),
+    ("sm_90", (256, 256), 64, "decoding+half+reproducible"),
+    ("sm_90", (576, 512), 64, "decoding+latent"),
+    ("sm_90", (576, 512), 16, "mixed+latent+fp8_cache"),
+    ("sm_90", (128, 128), 16, "decoding+fp8_cache"),
+    ("sm_90", (256, 256), 0, "fp8_cache"),
+    ("sm_90", (128, 128), 0, "fp8"),
+    ("sm_90", (128, 128), 16, "mixed+fp8+residual"),
+    ("sm_90", (256, 256), 16, "fp8"),
+    ("sm_90", (256, 256), 3, "mixed+fp8+tree+cap"),
+    ("sm_80", (128, 128), 16, "decoding+fp8_cache"),
+    ("sm_86", (576, 512), 1, "mixed+latent"),
+    ("sm_89", (128, 128), 0, "fp8"),
+    ("sm_100", (256, 256), 16, "mixed+tree+cap+alibi"),
+    ("sm_120", (64, 64), 3, "mixed+float32"),
 ]
 
 
@@ -105,14 +140,11 @@ _compiled = {}  # many options leave some of a step's kernels as they are
 
 
 @pytest.fixture
-def build_training_step(monkeypatch):
-    """Returns the compiler's complaints by kernel."""
+def lower(monkeypatch):
+    """Lowers a function, and returns the compiler's complaints by kernel."""
     monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
 
-    def run(architecture, cuda_version, dims, names):
-        options = {key: x for name in names.split("+") for key, x in OPTIONS[name].items()}
-        dtype, key_heads = options.pop("dtype", jnp.bfloat16), options.pop("key_heads", HEADS)
-        key_length = options.pop("key_length", LENGTH)
+    def run(architecture, cuda_version, function, arguments):
         monkeypatch.setenv("JAXFLASH_ARCH", architecture)
         compiler = nvrtc.from_wheel(cuda_version)
         if compiler is None:
@@ -131,18 +163,69 @@ def build_training_step(monkeypatch):
             return cubin
 
         monkeypatch.setattr(build, "cubin", compile_and_note)
+        jax.jit(function).trace(arguments).lower(lowering_platforms=("cuda",))
+        return found
+
+    return run
+
+
+def with_complaints(found):
+    return {name: problems for name, problems in found.items() if problems}
+
+
+def options_named(names):
+    return {key: x for name in names.split("+") for key, x in OPTIONS[name].items()}
+
+
+@pytest.fixture
+def build_training_step(lower):
+    def run(architecture, cuda_version, dims, names):
+        options = options_named(names)
+        dtype, key_heads = options.pop("dtype", jnp.bfloat16), options.pop("key_heads", HEADS)
+        key_length = options.pop("key_length", LENGTH)
         moving = {name: x for name, x in options.items() if isinstance(x, jax.ShapeDtypeStruct)}
         moving["query"] = shaped(BATCH, LENGTH, HEADS, dims[0], dtype=dtype)
         for name, dim in zip(("key", "value"), dims, strict=True):
             moving[name] = shaped(BATCH, key_length, key_heads, dim, dtype=dtype)
 
+        def attend(moving):
+            given = options | moving
+            if "table" in given:
+                given["score_mod"] = score_functions.t5_bias(given.pop("table"))
+            return jaxflash.dot_product_attention(**given)
+
         def step(moving):
-            out, pull = jax.vjp(lambda x: jaxflash.dot_product_attention(**options | x), moving)
+            out, pull = jax.vjp(attend, moving)
             return pull(out)
 
-        jax.jit(step).trace(moving).lower(lowering_platforms=("cuda",))
+        found = lower(architecture, cuda_version, step, moving)
         assert {"forward", "backward"} <= {name.rpartition("_")[2] for name in found}
-        return {name: problems for name, problems in found.items() if problems}
+        return with_complaints(found)
+
+    return run
+
+
+@pytest.fixture
+def build_serving_step(lower):
+    def run(architecture, cuda_version, dims, page_size, names):
+        options = options_named(names)
+        dtype, tokens = options.pop("dtype", jnp.bfloat16), options.pop("tokens", (BATCH, LENGTH))
+        cached, key_heads = options.pop("cached", dtype), options.pop("key_heads", 4)
+        rows = (1024, page_size) if page_size else (BATCH, LENGTH)
+        arrays = [shaped(*tokens, HEADS, dims[0], dtype=dtype)]
+        arrays += [shaped(*rows, key_heads, dim, dtype=cached) for dim in dims]
+        arrays += [shaped(BATCH, 2048, dtype=np.int32), shaped(BATCH, dtype=np.int32)]
+        if options.pop("is_latent", False):
+            arrays[2], options["value_dim"] = None, dims[1]
+
+        def step(arrays):
+            if page_size:
+                return jaxflash.paged_attention(*arrays, **options)
+            return jaxflash.dot_product_attention(*arrays[:3], **options)
+
+        found = lower(architecture, cuda_version, step, arrays)
+        assert any("forward" in name for name in found)
+        return with_complaints(found)
 
     return run
 
@@ -172,6 +255,12 @@ def test_portable_options(build_training_step, dims, names):
     turn = PORTABLE_COMBINATIONS.index((dims, names))
     architecture = PORTABLE_ARCHITECTURES[turn % len(PORTABLE_ARCHITECTURES)]
     assert build_training_step(architecture, 12 if turn % 3 == 0 else 13, dims, names) == {}
+
+
+@pytest.mark.parametrize("case", SERVING, ids=str)
+def test_serving(build_serving_step, case):
+    architecture, *call = case
+    assert build_serving_step(architecture, 12 if SERVING.index(case) % 3 == 0 else 13, *call) == {}
 
 
 def test_a_tile_too_large_for_the_registers_is_caught(build_training_step, monkeypatch):

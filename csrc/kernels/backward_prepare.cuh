@@ -77,7 +77,7 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
     const float log_sum_exp = stats.max + stats.log_sum;
     const float rest = is_large ? stats.log_sum : has_large_scores ? 0.f : log_sum_exp;
     terms.offset[row] = is_empty ? infinity() : rest * kLog2E;
-    terms.delta[row] = is_empty ? 0.f : delta;
+    terms.minus_delta[row] = is_empty ? 0.f : -delta;
     terms.max[row] = is_large || is_empty ? stats.max : log_sum_exp;
   }
   if (threadIdx.x == 0) terms.has_large_scores = has_large_scores;

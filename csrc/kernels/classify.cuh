@@ -21,7 +21,8 @@ JF_INLINE void classify(const ClassifyParams& params) {
   const Slots<kByKeys ? kKeys : kQueries, kByKeys ? kTileKv : kTileQ> slots = {problem};
   const SlotOwner owner = slots.owner(matrix / table.heads, line % table.rows);
   const int other_tile = blockIdx.x % table.cols * 32 + lane_index();
-  const int first_query = (kByKeys ? other_tile : owner.tile) * kTileQ + 16 * warp;
+  const int first_query =
+      (kByKeys ? other_tile : owner.tile) * kTileQ + 16 * warp - params.query_shift;
   const int first_key = (kByKeys ? owner.tile : other_tile) * kTileKv;
 
   const Band band = problem.sequence(owner.example).band;

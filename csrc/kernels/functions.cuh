@@ -58,7 +58,7 @@ JF_INLINE auto pattern_of(const Problem& problem, int example, int head, GlobalN
 // A mask function as a pattern. Its operand is the query offset.
 template <class Function, u32 kSharedArrays, int kOperand>
 struct FunctionLeaf {
-  static constexpr int kParts = 2;  // it may be as much work as several
+  static constexpr int kParts = Function::kIsShort ? 1 : 2;
   FunctionScope<kSharedArrays> scope;
   int offset;
 

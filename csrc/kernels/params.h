@@ -98,6 +98,7 @@ struct alignas(8) RowStats {
 // The tables below are those of tile_table.cuh.
 struct ClassifyParams {
   Side table;
+  int query_shift;  // as in the forward
   Problem problem;
 };
 

@@ -67,6 +67,7 @@ struct TileNote {
   JF_INLINE int tile() const { return bits >> 3; }
   JF_INLINE bool is_last() const { return bits & kIsLast; }
   JF_INLINE bool is_partial() const { return bits & (kBandCuts | kPatternCuts); }
+  JF_INLINE bool band_cuts() const { return bits & kBandCuts; }
   JF_INLINE bool pattern_cuts() const { return bits & kPatternCuts; }
 };
 
@@ -107,7 +108,9 @@ class Scorer {
       function_.prepare(problem_, example.example, numbers, first, example.sequence.query_offset);
     visible_ = {};
     if (!note_.is_partial()) return;
-    visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
+    visible_ = {~0u, ~0u};
+    if (!Config::kHasPattern || note_.band_cuts())
+      visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
     if (Config::kHasPattern && note_.pattern_cuts()) {
       const auto pattern = pattern_of<Config>(problem_, example.example, head.head, numbers);
       visible_ &= pattern_bits<kTransposed, kHeads, kCols>(pattern, first);
@@ -155,7 +158,7 @@ class Scorer {
     drop(d_probs);
     const float gain = Config::kHasDropout ? problem_.dropout_gain : 1.f;
     JF_UNROLL for (int i = 0; i < probs.kSize; ++i) {
-      d_probs[i] = probs[i] * (d_probs[i] * gain - terms.delta(i));
+      d_probs[i] = probs[i] * (d_probs[i] * gain + terms.minus_delta(i));
     }
     if constexpr (kHasFunction) {
       function_.add_array_gradients(d_probs, array_sums, matrix);

@@ -101,26 +101,34 @@ class TileFunction {
       JF_UNROLL for (int site = 0; site < Function::kSites; ++site)
         differences |= totals.offsets[site] ^ uniform(totals.offsets[site]);
       forget();
+      const Adder adder = {*problem_, sums, matrix};
       if (__all_sync(kAllLanes, differences == 0)) {
-        WarpAdder adder = {{*problem_, sums, matrix}, totals};
-        for_site(0, 0.f, 0.f, adder);
+        JF_UNROLL for (int site = 0; site < Function::kSites; ++site) {
+          const float total = sum_over_warp(totals.amounts[site]);
+          add_total(adder, site, place(0), lane_index() == 0 ? total : 0.f);
+        }
+      } else if constexpr (Function::kIsRelative) {
+        JF_UNROLL for (int site = 0; site < Function::kSites; ++site)
+          add_diagonals(adder, site, gradients);
       } else {
-        Adder adder = {*problem_, sums, matrix};
-        for_each_site(gradients, adder);
+        Adder each = adder;
+        for_each_site(gradients, each);
       }
     }
   }
 
  private:
+  // These are the `add` of Function::pull_back(). It does not count where a score is hidden.
   struct Totals {
     int offsets[greater(Function::kSites, 1)];
     float amounts[greater(Function::kSites, 1)];
     u32 differences;
-    bool is_first, counts;
+    int element;
+    bool counts;
 
     template <int kSite, int kArray>
     JF_INLINE void to(int offset, float amount) {
-      if (is_first) offsets[kSite] = offset;
+      if (element == 0) offsets[kSite] = offset;
       differences |= offset ^ offsets[kSite];
       if (counts) amounts[kSite] += amount;
     }
@@ -130,7 +138,8 @@ class TileFunction {
     const Problem& problem;
     void* const* sums;
     i64 matrix;
-    bool is_first, counts;
+    int element;
+    bool counts;
 
     template <int kSite, int kArray>
     JF_INLINE void to(int offset, float amount) const {
@@ -140,27 +149,51 @@ class TileFunction {
     }
   };
 
-  struct WarpAdder : Adder {
-    const Totals& totals;
+  struct TotalAdder : Adder {
+    int site;
+    float total;
 
     template <int kSite, int kArray>
-    JF_INLINE void to(int, float) {
-      const float total = sum_over_warp(totals.amounts[kSite]);
-      this->counts = lane_index() == 0;
-      Adder::template to<kSite, kArray>(totals.offsets[kSite], total);
+    JF_INLINE void to(int offset, float) const {
+      if (kSite == site) Adder::template to<kSite, kArray>(offset, total);
     }
   };
 
-  template <class Add>
-  JF_INLINE void for_site(int i, float score, float gradient, Add& add) const {
-    const Place at = place(i);
-    add.is_first = i == 0, add.counts = gradient != 0.f;
-    Function::pull_back(at, score, at.batch, at.head, at.query, at.key, gradient, add);
+  struct Diagonals : DiagonalSums<kCols> {
+    int site, element;
+    bool counts;
+
+    template <int kSite, int kArray>
+    JF_INLINE void to(int, float amount) {
+      if (kSite == site && counts) this->add(element, amount);
+    }
+  };
+
+  // Adds to the element that one site reads at this place.
+  JF_INLINE void add_total(Adder adder, int site, Place at, float total) const {
+    adder.counts = total != 0.f;
+    TotalAdder add = {adder, site, total};
+    Function::pull_back(at, scores()[0], at.batch, at.head, at.query, at.key, 0.f, add);
   }
+
+  JF_INLINE void add_diagonals(Adder adder, int site, const Tile& gradients) const {
+    Diagonals sums = {{}, site};
+    for_each_site(gradients, sums);
+    sums.for_each([&](int diagonal, float total) {
+      Place at = place(0);
+      at.diagonal += (kTransposed ? 1 : -1) * (diagonal - (Tile::col(0) - Tile::row(0)));
+      at.real_diagonal = at.diagonal;
+      add_total(adder, site, at, total);
+    });
+  }
+
   template <class Add>
   JF_INLINE void for_each_site(Tile gradients, Add& add) const {
-    for_each(scores(), gradients,
-             [&](int i, float score, float& own) { for_site(i, score, own, add); });
+    for_each(scores(), gradients, [&](int i, float score, float& gradient) {
+      const Place at = place(i);
+      add.element = i, add.counts = gradient != 0.f;
+      Function::pull_back(at, score, at.batch, at.head, at.query, at.key, gradient, add);
+    });
   }
 
   // Calls body(i, from[i], to[i]). A long function runs in a loop, over copies in local memory.

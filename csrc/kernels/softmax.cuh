@@ -16,8 +16,8 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
   return __fmul_rn(product, factor) - max;
 }
 
-// The running softmax of a thread's two rows.
-template <class Element>
+// The running softmax of a thread's two rows. Without kAddsUp, the caller adds to `sum`.
+template <class Element, bool kAddsUp = true>
 struct OnlineSoftmax {
   // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
   // them within FP8's range, or else within float16's.
@@ -134,7 +134,7 @@ struct OnlineSoftmax {
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
       const int r = products.half(i);
       products[i] = fast_exp2(fmaf(products[i], exponent.slope[r], -exponent.offset[r]));
-      sum[r] += products[i];
+      if (kAddsUp) sum[r] += products[i];
     }
   }
 };
@@ -145,14 +145,14 @@ struct alignas(16) RowTerms {
   // The log2 of the softmax's denominator: infinite for a row that is empty or past the end. In a
   // tile with large scores it leaves out `max`, which no score exceeds.
   float offset[kQueries];
-  float delta[kQueries];  // sum(d_out * out) - d_lse
+  float minus_delta[kQueries];  // delta = sum(d_out * out) - d_lse
   float max[kQueries];
   int has_large_scores;
 };
 
 // The terms of a fragment whose rows are queries, in registers.
 struct TermsOfRows {
-  float offsets[2], deltas[2], maxes[2];
+  float offsets[2], minus_deltas[2], maxes[2];
   bool has_large_scores;
 
   TermsOfRows() = default;
@@ -161,11 +161,12 @@ struct TermsOfRows {
       : has_large_scores(terms.has_large_scores) {
     JF_UNROLL for (int r = 0; r < 2; ++r) {
       const int row = first + Fragment<8>::row_of_half(r);
-      offsets[r] = terms.offset[row], deltas[r] = terms.delta[row], maxes[r] = terms.max[row];
+      offsets[r] = terms.offset[row], minus_deltas[r] = terms.minus_delta[row],
+      maxes[r] = terms.max[row];
     }
   }
   JF_INLINE float offset(int i) const { return offsets[Fragment<8>::half(i)]; }
-  JF_INLINE float delta(int i) const { return deltas[Fragment<8>::half(i)]; }
+  JF_INLINE float minus_delta(int i) const { return minus_deltas[Fragment<8>::half(i)]; }
   JF_INLINE float max(int i) const { return maxes[Fragment<8>::half(i)]; }
 };
 
@@ -177,8 +178,15 @@ struct TermsOfColumns {
   bool has_large_scores = terms.has_large_scores;
 
   JF_INLINE float offset(int i) const { return terms.offset[first + Fragment<8>::col(i)]; }
-  JF_INLINE float delta(int i) const { return terms.delta[first + Fragment<8>::col(i)]; }
+  JF_INLINE float minus_delta(int i) const {
+    return terms.minus_delta[first + Fragment<8>::col(i)];
+  }
   JF_INLINE float max(int i) const { return terms.max[first + Fragment<8>::col(i)]; }
+};
+
+// For gradients whose product began at -delta.
+struct DeltaIncluded {
+  JF_INLINE float minus_delta(int) const { return -0.f; }
 };
 
 // The backward pass packs no heads, so both rows have one factor.

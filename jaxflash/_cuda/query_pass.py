@@ -31,7 +31,7 @@ def launch(
         **call.inputs(tiling, d_out),
         **own_params,
         work_counter=counter,
-        by_queries=tile_table.classify(call, tiling),
+        by_queries=tile_table.classify(call, tiling, query_shift=query_shift),
         query_shift=Int32(query_shift),
         problem=call.problem(),
     )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxflash._cuda import functions, kernels
-from jaxflash._cuda.launch_list import Buffer, Params, Unset
+from jaxflash._cuda.launch_list import Buffer, Int32, Params, Unset
 from jaxflash._cuda.params import UNSET_SIDE, Call
 from jaxflash._jit.source import Kernel
 from jaxflash._plan.plans import Tiling
@@ -14,17 +14,19 @@ from jaxflash._values import ceil_div
 _TILE_BITS = np.complex64  # eight bytes, which JAX has whether or not 64-bit types are on
 
 
-def classify(call: Call, tiling: Tiling, *, by_keys: bool = False) -> Params | Unset:
+def classify(
+    call: Call, tiling: Tiling, *, by_keys: bool = False, query_shift: int = 0
+) -> Params | Unset:
     """Gives the table as a kernel's parameter."""
     if not call.features.has_pattern:
         return UNSET_SIDE
-    kind = tiling.tile_queries, tiling.tile_kv, by_keys
+    kind = tiling.tile_queries, tiling.tile_kv, by_keys, query_shift
     if kind not in call.tile_tables:
         call.tile_tables[kind] = _fill(call, *kind)
     return call.side(call.tile_tables[kind])
 
 
-def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool) -> Buffer:
+def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool, query_shift: int) -> Buffer:
     sides, sizes = call.operands.sides, call.sizes
     axes = (sizes.query_length, tile_q), (sizes.key_length, tile_kv)
     lines, (length, tile) = reversed(axes) if by_keys else axes
@@ -48,5 +50,9 @@ def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool) -> Buffer:
         functions.mask_source(call),
     )
     words = table.size(*range(len(shape)))
-    call.launches.launch(kernel, words, dict(table=call.side(table), problem=call.problem()))
+    call.launches.launch(
+        kernel,
+        words,
+        dict(table=call.side(table), query_shift=Int32(query_shift), problem=call.problem()),
+    )
     return table

@@ -33,6 +33,7 @@ _LIBRARY = (
     *("exp", "expm1", "log", "log2", "log1p", "logistic", "sqrt", "rsqrt", "cbrt", "erf", "erfc"),
     *("asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
+_SHORT = 16  # instructions, up to which a mask has the registers for all of them at once
 _LONG = 120  # instructions, past which a copy for each of a thread's scores compiles too slowly
 _INDICES = "int batch, int head, int query, int key"
 
@@ -57,6 +58,7 @@ def score_struct(program: Program, wanted: tuple[int, ...] = (), may_be_rough: b
     def method(signature: str, results: Sequence[int], ending: Sequence[str]) -> list[str]:
         return _method(signature, full, exact, results, ending, rough)
 
+    is_relative = all(_is_relative(full, site.offset) for site in sites)
     additions = [
         f"add.template to<{number}, {site.array}>"
         f"({_name(full, site.offset)}, d_value * {_name(full, site.slope)});"
@@ -65,6 +67,7 @@ def score_struct(program: Program, wanted: tuple[int, ...] = (), may_be_rough: b
     members = [
         f"static constexpr {real} kInner = {inner.hex()}, kOuter = {outer.hex()};",
         f"static constexpr int kSites = {len(sites)};",
+        f"static constexpr bool kIsRelative = {str(is_relative).lower()};",
         f"static constexpr bool kIsLong = {str(_instructions(full) > _LONG).lower()};",
         "template <class A>",
         *method(f"{real} value({parameters})", [value], [_return(full, value)]),
@@ -119,7 +122,8 @@ def mask_struct(program: Program, number: int) -> str:
     """`struct MaskFunction<number>`."""
     signature, result = f"bool visible(const A& a, {_INDICES})", program.result
     method = _method(signature, program, program.decisive, [result], [_return(program, result)])
-    return _struct(f"MaskFunction{number}", ["template <class A>", *method])
+    size = f"static constexpr bool kIsShort = {str(_instructions(program) <= _SHORT).lower()};"
+    return _struct(f"MaskFunction{number}", [size, "template <class A>", *method])
 
 
 def _struct(name: str, members: Sequence[str]) -> str:
@@ -192,6 +196,14 @@ def _sign_of_difference(program: Program, index: int) -> int:
     node = program.nodes[index]
     names = tuple(program.nodes[i].op for i in node.inputs) if node.op == "sub" else ()
     return (names == ("query", "key")) - (names == ("key", "query"))
+
+
+def _is_relative(program: Program, index: int) -> bool:
+    """Whether a node has one value along each diagonal of a head's scores."""
+    needed = program.needed_for([index])
+    others = (i for i in needed if not _sign_of_difference(program, i))
+    sources = (program.nodes[j].op for i in others for j in program.nodes[i].value_inputs)
+    return not {program.nodes[index].op, *sources} & {"score", "query", "key"}
 
 
 def _reciprocal(divisor: Node, is_exact: bool) -> Node | None:

@@ -35,9 +35,10 @@ class _QueryTiling(_HopperTiling):
     key_arrivals: int
     value_arrivals: int
     channel_parts: int  # groups that divide the output of the same 64 rows
-    has_converting_group: bool
+    converting_warps: int  # a group of their own, or spare ones of the loading group
     loader_registers: int
     run_rows: int  # that the copy engine takes from one page; 0 leaves them to the lanes
+    sums_by_product: bool  # see forward_fp8.cuh
     run_channels: int  # of the output, that one FP8 product takes
 
     @property
@@ -69,12 +70,19 @@ def serves(request: Request) -> bool:
     return request.widest <= 256 or is_latent
 
 
+def _sums_by_product(request: Request) -> bool:
+    """Then a row's sum is that of its rounded probabilities, which is too rough for a residual."""
+    features = request.features
+    is_exposed = request.variant.returns_residual or features.has_dropout
+    return features.has_fp8_query and request.sizes.value_dim <= 128 and not is_exposed
+
+
 def _stage_bytes(request: Request, tile_q: int, tile_kv: int, is_backward: bool) -> _Stages:
     head_dim, value_dim = request.sizes.head_dim, request.sizes.value_dim
     narrow = [request.row_bytes(dim // 2) for dim in (head_dim, value_dim)]
     key_row, value_row = request.row_bytes(head_dim), request.row_bytes(value_dim)
     if request.features.has_fp8_query:
-        key_row, value_row = narrow[0], 32 * ceil_div(value_dim, 32)
+        key_row, value_row = narrow[0], 32 * ceil_div(value_dim + 8 * _sums_by_product(request), 32)
     rows = key_row, value_row, *narrow
     return _Stages(tile_q * (key_row + is_backward * value_row), *(tile_kv * row for row in rows))
 
@@ -96,17 +104,18 @@ def _query_tiling(
         fewer = 64 if 64 < tile_kv < 128 else tile_kv // 2
         return _query_tiling(request, tile_q, fewer, choices, is_backward)
     parts, run = ceil_div(request.sizes.value_dim, 256), math.gcd(page_size, tile_kv)
-    has_converting_group = features.has_fp8_keys and tile_q < 192
+    converting_warps = features.has_fp8_keys * (4 if tile_q < 192 else 2)
     return _QueryTiling(
         tile_q,
         tile_kv,
-        128 * (1 + has_converting_group) + 2 * tile_q * parts,
+        128 * (1 + converting_warps // 4) + 2 * tile_q * parts,
         _SHARED_BYTES,
         *stages,
         channel_parts=parts,
-        has_converting_group=has_converting_group,
+        converting_warps=converting_warps,
         loader_registers=40 if (features.has_pattern or run % 8) and tile_q <= 128 else 24,
         run_rows=run if run % 8 == 0 else 0,
+        sums_by_product=_sums_by_product(request),
         run_channels=_run_channels(request.sizes.value_dim),
         packed_heads=1 if is_backward else decoding.packed_heads(request, tile_q),
     )
@@ -126,26 +135,29 @@ def _forward_tiles(request: Request) -> tuple[int, int]:
     sizes, features, widest = request.sizes, request.features, request.widest
     if features.terms > 1:
         return 128, 128 if widest <= 64 and features.count <= 1 else 64
-    # Adding a bias leaves two groups waiting on their own instructions, which four groups hide.
-    only_bias = features.count == 1 and features.bias_bytes == 2
-    if (
-        widest <= 64
-        and only_bias
-        and not request.variant.is_banded
-        and _padded(request, 256) == _padded(request, 128)
-    ):
-        return 256, 64
     # Other patterns have edges or blocks that a third group would cross.
-    is_plain = features.count == 0 or (
-        features.count == 1 and request.variant.mask_functions and widest <= 64
-    )
+    has_only_mask_functions = features.count == 1 and request.variant.mask_functions
+    is_plain = features.count == 0 or (has_only_mask_functions and widest <= 64)
     if widest <= 96 and is_plain and _suits_three_groups(request):
         return 192, 128 if widest <= 64 else 96
+    # Two groups would wait on their own instructions, which four groups hide.
+    is_light = features.count == 0 or (features.count == 1 and features.bias_bytes == 2)
+    is_filled = _padded(request, 256) == _padded(request, 128) and not request.variant.is_banded
+    if widest <= 64 and is_light and is_filled:
+        return 256, 64
     if sizes.value_dim <= 128 and sizes.head_dim <= 192 and features.count <= 3:
         return 128, 128
     if features.needs_round_tiles or features.count > 3:
         return 128, 64
     return 128, 112 if widest <= 192 else 80
+
+
+def _fitted_keys(request: Request, tile_kv: int) -> int:
+    """A few tiles shrink to what a short row needs."""
+    tiles = ceil_div(request.sizes.key_length, tile_kv)
+    if tiles > 2 or request.features.needs_round_tiles:
+        return tile_kv
+    return max(16 * ceil_div(request.sizes.key_length, 16 * tiles), 64)
 
 
 def _cache_tiles(request: Request) -> tuple[int, int]:
@@ -175,19 +187,28 @@ def _forward_stages(request: Request) -> list[_Stages]:
     return [_Stages(q, 2, 2, n, n) for n in arrivals for q in (2, 1)]
 
 
+def _query_shift(request: Request, tile_q: int) -> int:
+    """Tiles that count from the end leave the partial one first, where a causal mask is cheap."""
+    if request.variant.is_ragged or request.features.bias is not Bias.NONE:
+        return 0
+    shift = -request.sizes.query_length % tile_q
+    if not request.features.has_pattern:
+        return shift
+    return shift - shift % 64 if tile_q == 192 else 0  # a mask's blocks stay aligned
+
+
 def forward(request: Request) -> ForwardPlan:
-    sizes, variant, features = request.sizes, request.variant, request.features
+    variant, features = request.variant, request.features
     is_decoding = features.terms == 1 and decoding.fits(request, 64)
     reads_cache = variant.page_size or features.has_fp8_keys or is_decoding
     tile_q, tile_kv = _cache_tiles(request) if reads_cache else _forward_tiles(request)
+    tile_kv = tile_kv if reads_cache else _fitted_keys(request, tile_kv)
     tiling = _query_tiling(request, tile_q, tile_kv, _forward_stages(request))
     key_splits = decoding.key_splits(request, tiling)
-    # Tiles that count from the end leave the partial one first: under a causal mask, the cheapest.
-    is_fixed = variant.is_ragged or features.has_pattern or features.bias is not Bias.NONE
-    is_fixed |= key_splits is not None or tiling.packed_heads > 1
+    is_shifted = key_splits is None and tiling.packed_heads == 1
     return ForwardPlan(
         launches=(tiling,),
-        query_shift=0 if is_fixed else -sizes.query_length % tile_q,
+        query_shift=_query_shift(request, tiling.tile_q) if is_shifted else 0,
         splits=key_splits,
         kernel="forward_fp8" if features.has_fp8_query else "forward",
     )

@@ -27,6 +27,9 @@ struct NarrowGroup {
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
   static constexpr bool kDividesQueries = kHeadDim <= kPanelCols;
   static constexpr int kDqQueries = kDividesQueries ? kTileQ / 2 : kTileQ;
+  // Reading delta then hides under the scores' product, if that is long enough.
+  static constexpr bool kStartsAtDelta =
+      kHeadDim > kPanelCols&& Element::kTerms == 1 && !Config::kHasDropout;
   static_assert(Config::kTileKv == 64 * kBackwardGroups && kHeadDim <= 2 * kPanelCols);
 
   const BackwardParams& params;
@@ -53,8 +56,10 @@ struct NarrowGroup {
     start_product<kHeadDim, kOverwrite>(scores, shared.k[0].summed_along_columns(64 * group),
                                         q.summed_along_columns());
     shared.d_out_ring.wait(count);
-    start_product<kValueDim, kOverwrite>(d_scores, shared.v[0].summed_along_columns(64 * group),
-                                         d_out.summed_along_columns());
+    JF_UNROLL for (int i = 0; kStartsAtDelta && i < d_scores.kSize; ++i)
+      d_scores[i] = terms.minus_delta(i);
+    start_product<kValueDim, kStartsAtDelta ? kAdd : kOverwrite>(
+        d_scores, shared.v[0].summed_along_columns(64 * group), d_out.summed_along_columns());
     step.prepare();
 
     await_products<1>(scores);
@@ -64,7 +69,11 @@ struct NarrowGroup {
 
     await_products<0>(d_scores);
     shared.v_ring.release(0, step.tile.is_last());
-    step.find_gradients(d_scores, scores, terms);
+    if constexpr (kStartsAtDelta) {
+      step.find_gradients(d_scores, scores, DeltaIncluded{});
+    } else {
+      step.find_gradients(d_scores, scores, terms);
+    }
     step.scorer.drop(scores);
     probs.pack(scores);
     packed_d_scores.pack(d_scores);

@@ -1,4 +1,4 @@
-// What a warpgroup does to a tile of FP8 between its arrival and the products.
+// What the converting warps do to a tile of FP8 between its arrival and the products.
 #pragma once
 
 #include "sm90/pipeline.cuh"
@@ -7,10 +7,11 @@
 namespace jaxflash::sm90 {
 
 // For 16-bit queries. Eight lanes take 16 channels of eight rows, which lie in different banks.
-template <class Element, int kRows, int kChannels>
+template <class Config, int kRows, int kChannels>
 JF_INLINE void convert(PanelTile<kRows, kChannels>& to, const PanelTile<kRows, kChannels / 2>& from,
                        int warp) {
   static_assert(kRows % 16 == 0 && kChannels % 16 == 0);
+  static_assert(Config::kConvertingWarps == 4);
   constexpr int kPieces = kChannels / 16, kAtOnce = 8;  // of 16 channels
   const int lane = fresh_lane_index(), row = lane % 8, piece = lane / 8 + warp % 2 * 4;
   const char* const source = from.at(warp / 2, row, 0, 16 * piece);
@@ -27,8 +28,8 @@ JF_INLINE void convert(PanelTile<kRows, kChannels>& to, const PanelTile<kRows, k
       const uint4 narrow = next;
       if (rows + 16 < kRows) next = load(rows + 16);
       char* const start = target + first / 4 * to.kPanelBytes + rows * kPanelRowBytes;
-      put(start + low, widen<Element, Float8>(uint2{narrow.x, narrow.y}));
-      put(start + high, widen<Element, Float8>(uint2{narrow.z, narrow.w}));
+      put(start + low, widen<typename Config::Element, Float8>(uint2{narrow.x, narrow.y}));
+      put(start + high, widen<typename Config::Element, Float8>(uint2{narrow.z, narrow.w}));
     }
   }
 }
@@ -39,9 +40,10 @@ using TransposedValues = MatrixTile<Float8, kChannels, columns<Float8>(kKeys)>;
 
 // A warp takes 32 keys of 16 channels at a time. Transposing pairs of channels, and then parting
 // the pairs, leaves the keys in the order of PackedFragment<Float8>.
-template <class Element, int kChannels, int kKeyCols, int kKeys>
-JF_INLINE void convert(MatrixTile<Float8, kChannels, kKeyCols>& to,
-                       const PanelTile<kKeys, kChannels / 2>& from, int warp) {
+template <class Config, int kRows, int kKeyCols, int kKeys>
+JF_INLINE void convert(MatrixTile<Float8, kRows, kKeyCols>& to,
+                       const PanelTile<kKeys, Config::kValueDim / 2>& from, int warp) {
+  constexpr int kChannels = Config::kValueDim;
   static_assert(kKeys % 32 == 0 && kChannels % 16 == 0);
   constexpr int kPieces = kChannels / 16;
   const int lane = fresh_lane_index(), row = lane % 8, matrix = lane / 8;
@@ -53,18 +55,18 @@ JF_INLINE void convert(MatrixTile<Float8, kChannels, kKeyCols>& to,
   const u32 target =
       shared_address(to.bands[0][channel / 8]) + matrix / 2 * to.kMatrixBytes + channel % 8 * 16;
   // Several loads are in flight, since the products keep shared memory busy.
-  constexpr int kAhead = 1;
-  constexpr int kSteps = kKeys / 32, kBlocks = ceil_div(kPieces, kGroupWarps) * kSteps;
+  constexpr int kWarps = Config::kConvertingWarps, kAhead = kWarps < 4 ? 3 : 1;
+  constexpr int kSteps = kKeys / 32, kBlocks = ceil_div(kPieces, kWarps) * kSteps;
   u32 pairs[kAhead + 1][4];
   JF_UNROLL for (int block = -kAhead; block < kBlocks; ++block) {
-    if (const int next = block + kAhead, piece = next / kSteps * kGroupWarps; next < kBlocks) {
+    if (const int next = block + kAhead, piece = next / kSteps * kWarps; next < kBlocks) {
       load_matrices<true>(pairs[next % (kAhead + 1)], (source ^ piece % 8 * 16) +
                                                           piece / 8 * from.kPanelBytes +
                                                           next % kSteps * 32 * kPanelRowBytes);
     }
     if (block < 0) continue;
-    const int piece = block / kSteps * kGroupWarps;
-    if (piece + kGroupWarps > kPieces && piece + warp >= kPieces) break;
+    const int piece = block / kSteps * kWarps;
+    if (piece + kWarps > kPieces && piece + warp >= kPieces) break;
     const auto& own = pairs[block % (kAhead + 1)];
     u32 parted[4];
     JF_UNROLL for (int m = 0; m < 4; ++m)

@@ -4,6 +4,9 @@
 // FP8 products keep only about 14 bits of a sum, so after some thousands of keys they would drop
 // whole terms. Each tile's probs * v therefore starts from zero, and the instruction that rescales
 // the output adds it. Its registers are those of the scores, so a group's own steps do not overlap.
+//
+// Up to 128 channels, the softmax takes longer than the products. With Config::kSumsByProduct, the
+// values get eight more channels of ones, so that the tensor cores add up each row.
 #pragma once
 
 #include "sm90/forward_group.cuh"
@@ -34,31 +37,45 @@ JF_INLINE void add_values(Group& group) {
   }
 }
 
-// Three groups leave no registers for a converting one. They transpose in turn instead, a step
-// ahead, while they wait for their scores.
 template <class Group>
-JF_INLINE void transpose_in_turn(Group& group, bool is_first) {
-  const u32 end = group.step + 1 + !group.note.is_last();
-#pragma unroll 1
-  for (u32 step = group.step + !is_first; step != end; ++step) {
-    if (step % Group::Shared::kGroups == group.turns.group)
-      group.shared.v_ring.convert(group.shared.v, step, group.warp % kGroupWarps);
+JF_INLINE void add_values_and_sums(Group& group) {
+  Fragment<Group::kChannels + 8> sums;
+  group.shared.v_ring.wait(group.step);
+  start_product<columns<Float8>(Group::kTileKv), kOverwrite>(
+      sums, group.probs, group.shared.values(group.step).summed_along_columns(0));
+  await_products<0>(sums, group.probs);
+  group.shared.v_ring.release(group.step);
+  group.out.scale_and_add(group.softmax.shrink, sums, 0);
+  JF_UNROLL for (int r = 0; r < 2; ++r)
+    group.softmax.sum[r] +=
+        0.25f * sums[group.out.kSize + 2 * r];  // a row's four lanes all have it
+}
+
+template <class Config>
+JF_INLINE void write_ones(QueryShared<Config>& shared) {
+  constexpr u32 kFourOnes = 0x38383838;
+  for (auto& stage : shared.v.ready) {
+    auto& band = stage.bands[0][Config::kValueDim / 8];
+    if (threadIdx.x < sizeof band / 4) reinterpret_cast<u32*>(band)[threadIdx.x] = kFourOnes;
   }
+  fence_for_async_reads();
 }
 
 template <class Config>
 JF_INLINE void consume_fp8(ForwardGroup<Config> group) {
   while (group.begin_work()) {
     group.out.clear();
-    const u32 first_step = group.step;
 #pragma unroll 1
     do {
       group.await_keys();
       group.start_scores();
-      if (!Config::kHasConvertingGroup) transpose_in_turn(group, group.step == first_step);
       group.template absorb_scores<0>();
       group.probs.pack(group.scores);
-      add_values<Config::kRunChannels>(group);
+      if constexpr (Config::kSumsByProduct) {
+        add_values_and_sums(group);
+      } else {
+        add_values<Config::kRunChannels>(group);
+      }
       ++group.step;
     } while (!group.note.is_last());
     ++group.round;
@@ -68,6 +85,7 @@ JF_INLINE void consume_fp8(ForwardGroup<Config> group) {
 
 template <class Config>
 JF_INLINE void forward_fp8(const ForwardParams& params) {
+  if constexpr (Config::kSumsByProduct) write_ones(shared_storage<Config, QueryShared<Config>>());
   keep_queries<Config, QueryShared<Config>>(
       params, [&](auto& shared, int warp) { consume_fp8<Config>({params, shared, warp}); });
 }

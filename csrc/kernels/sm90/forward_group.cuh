@@ -23,7 +23,7 @@ struct ForwardGroup {
   TileNote note;
   bool shrinks;  // the output so far, by softmax.shrink
   PerRow scale;
-  OnlineSoftmax<Element> softmax;
+  OnlineSoftmax<Element, !Config::kSumsByProduct> softmax;
   Fragment<kTileKv> scores;
   PackedFragment<Element, kTileKv> probs;
   Fragment<kChannels> out;

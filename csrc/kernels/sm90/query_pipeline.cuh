@@ -83,6 +83,9 @@ struct QueryProducer {
         load_tile<true>(shared.k.landing(), shared.k_ring.landing(), step, work, visit.tile, [&] {
           if (is_leader) shared.note(step) = note;
         });
+        if constexpr (Shared::kConvertsWhileLoading)
+          load_tile<false>(shared.v.landing(), shared.v_ring.landing(), step, work, visit.tile,
+                           [] {});
         ++step;
       });
     });
@@ -129,9 +132,13 @@ JF_INLINE void convert_all(Shared& shared, int warp) {
 template <class Config, class Shared, class Params, class Consume>
 JF_INLINE void keep_queries(const Params& params, Consume consume) {
   static_assert(Config::kThreads ==
-                kGroupThreads * (1 + Config::kHasConvertingGroup + Shared::kGroups));
+                kGroupThreads * (1 + Config::kConvertingWarps / kGroupWarps + Shared::kGroups));
   const auto produce = [&](Shared& shared, int warp) {
     const QueryProducer<Config, Shared, Params> producer = {params, shared};
+    if constexpr (Shared::kConvertsWhileLoading) {
+      static_assert(!Config::Bias::kIsPresent && !Shared::kGathers);
+      if (warp % 2 == 1) return convert_all<Config>(shared, warp / 2);
+    }
     if (!(producer.kGathers && warp < 2) && !elect_one()) return;
     if (warp == 0) producer.load_keys();
     if (warp == 1) producer.load_values();
@@ -139,7 +146,7 @@ JF_INLINE void keep_queries(const Params& params, Consume consume) {
     if (warp == 3) producer.load_bias();
   };
   constexpr int kRegisters = Config::kLoaderRegisters;
-  if constexpr (Config::kHasConvertingGroup) {
+  if constexpr (Config::kConvertingWarps == kGroupWarps) {
     divide_roles<Config, Shared, kRegisters>(
         produce, consume, [](Shared& shared, int warp) { convert_all<Config>(shared, warp); });
   } else {

@@ -51,8 +51,8 @@ struct QueryItem : QueryWork<Config> {
 };
 
 // Keys or values on their way to the products. With kArrivals, they land as FP8 in stages of that
-// kind, and a warpgroup fills the others.
-template <class Element, class Tile, int kStages, class Arrival, int kArrivals>
+// kind, and the converting warps fill the others.
+template <class Config, class Tile, int kStages, class Arrival, int kArrivals>
 struct Feed {
   struct Room {
     Tile ready[kStages];
@@ -66,16 +66,15 @@ struct Feed {
     TokenRing<kArrivals> arrived;
 
     JF_INLINE void init(int groups) {
-      Ring<kStages>::init(groups, kGroupWarps);
-      arrived.init(kGroupWarps);
+      Ring<kStages>::init(groups, Config::kConvertingWarps);
+      arrived.init(Config::kConvertingWarps);
     }
 
-    // By each warp of one group.
+    // By each converting warp.
     JF_INLINE void convert(Room& room, u32 step, int warp) {
       arrived.wait(step);
       Barrier& full = this->acquire(step);
-      sm90::convert<Element>(room.ready[this->stage(step)], room.arrived[arrived.stage(step)],
-                             warp);
+      sm90::convert<Config>(room.ready[this->stage(step)], room.arrived[arrived.stage(step)], warp);
       fence_for_async_reads();
       full.arrive_as_warp();
       arrived.empty[arrived.stage(step)].arrive(lane_index() == 0);
@@ -84,8 +83,8 @@ struct Feed {
   };
 };
 
-template <class Element, class Tile, int kStages, class Arrival>
-struct Feed<Element, Tile, kStages, Arrival, 0> {
+template <class Config, class Tile, int kStages, class Arrival>
+struct Feed<Config, Tile, kStages, Arrival, 0> {
   struct Room {
     Tile ready[kStages];
 
@@ -96,8 +95,8 @@ struct Feed<Element, Tile, kStages, Arrival, 0> {
   };
 };
 
-template <class Element, class Tile, class Arrival>
-struct Feed<Element, Tile, 0, Arrival, 0> {
+template <class Config, class Tile, class Arrival>
+struct Feed<Config, Tile, 0, Arrival, 0> {
   struct Room {};
   using Rings = Ring<1>;
 };
@@ -110,13 +109,17 @@ struct QueryShared {
   // Without stages of their own, values are read from the keys'.
   static constexpr bool kLoadsValues = Config::kValueStages > 0;
 
-  using Keys = Feed<Element, KeyTile<Config, kTileKv>, Config::kKeyStages,
+  using Keys = Feed<Config, KeyTile<Config, kTileKv>, Config::kKeyStages,
                     PanelTile<kTileKv, Config::kHeadDim / 2>, Config::kKeyArrivals>;
   using Values =
-      Feed<Element,
-           Choose<sizeof(Element) == 1, TransposedValues<kTileKv, Config::kValueDim>,
+      Feed<Config,
+           Choose<sizeof(Element) == 1,
+                  TransposedValues<kTileKv, Config::kValueDim + 8 * Config::kSumsByProduct>,
                   ValueTile<Config, kTileKv>>,
            Config::kValueStages, PanelTile<kTileKv, Config::kValueDim / 2>, Config::kValueArrivals>;
+  // Three computing groups leave no registers for a converting one. The key warp then loads values
+  // too, so that the value and bias warps can convert.
+  static constexpr bool kConvertsWhileLoading = Config::kConvertingWarps == 2;
   static constexpr bool kGathers = Config::kPageSize > 0 && Config::kRunRows == 0;
 
   KeyTile<Config, Config::kTileQ> q[Config::kQueryStages];
@@ -136,8 +139,8 @@ struct QueryShared {
     k_ring.init(kGroups);
     v_ring.init(kGroups);
     if (bias.kIsPresent) bias_ring.init(kGroups * kGroupWarps);
-    work.init((kGroups + Config::kHasConvertingGroup) * kGroupWarps + 1 + kLoadsValues +
-              bias.kIsPresent);
+    work.init(kGroups * kGroupWarps + Config::kConvertingWarps + 1 +
+              (kLoadsValues && !kConvertsWhileLoading) + bias.kIsPresent);
   }
 
   JF_INLINE TileNote& note(u32 step) { return notes[step % (sizeof notes / sizeof(TileNote))]; }
