@@ -11,7 +11,7 @@ import jaxflash
 from examples import score_functions
 from jaxflash import masks
 from jaxflash._jit import build, nvrtc, source
-from jaxflash._plan import hopper
+from jaxflash._plan import hopper_forward
 
 BATCH, LENGTH, HEADS = 4, 3072, 16
 
@@ -118,7 +118,7 @@ SERVING = [
     ("sm_90", (128, 128), 16, "decoding+fp8_cache"),
     ("sm_90", (256, 256), 0, "fp8_cache"),
     ("sm_90", (128, 128), 0, "fp8"),
-    ("sm_90", (128, 128), 16, "mixed+fp8+residual"),
+    ("sm_90", (128, 128), 16, "mixed+fp8"),
     ("sm_90", (256, 256), 16, "fp8"),
     ("sm_90", (256, 256), 3, "mixed+fp8+tree+cap"),
     ("sm_80", (128, 128), 16, "decoding+fp8_cache"),
@@ -264,7 +264,7 @@ def test_serving(build_serving_step, case):
 
 
 def test_a_tile_too_large_for_the_registers_is_caught(build_training_step, monkeypatch):
-    monkeypatch.setattr(hopper, "_forward_tiles", lambda request: (192, 128))
+    monkeypatch.setattr(hopper_forward, "_forward_tiles", lambda request: (192, 128))
     problems = build_training_step("sm_90", 13, (128, 128), "plain")["jaxflash_sm90_forward"]
     assert "spills" in problems
     assert any("serialized" in line for line in problems)

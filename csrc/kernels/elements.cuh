@@ -11,6 +11,7 @@ struct Pair {
 
 // An element type is what the tensor cores multiply. Results are written as its Stored type.
 struct Bfloat16 {
+  using Term = Bfloat16;
   using Stored = Bfloat16;
   static constexpr int kTerms = 1;
   static constexpr bool kIsExact = false;
@@ -27,6 +28,7 @@ struct Bfloat16 {
 };
 
 struct Float16 {
+  using Term = Float16;
   using Stored = Float16;
   static constexpr int kTerms = 1;
   static constexpr bool kIsExact = false;

@@ -93,6 +93,7 @@ struct FragmentBits {
 // The same tile in 16-bit terms, one register for each 8 x 8 matrix. It is a left operand.
 template <class Element, int kCols>
 struct PackedFragment {
+  using Term = typename Element::Term;
   static constexpr int kTerms = Element::kTerms, kTermSize = kCols / 4, kSize = kTerms * kTermSize;
   u32 x[kSize];
 
@@ -115,6 +116,7 @@ struct PackedFragment {
 // columns count in the order 0 1 8 9 2 3 10 11 ..., and the right operand must follow.
 template <int kCols>
 struct PackedFragment<Float8, kCols> {
+  using Term = Float8;
   static constexpr int kSize = kCols / 8;
   u32 x[kSize];
 

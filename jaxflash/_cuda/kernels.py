@@ -47,8 +47,13 @@ def cache(call: Call) -> Config:
         cached = "Float8" if call.request.card.converts_fp8 else "EmulatedFloat8"
     elif key.dtype == np.float32:
         cached = "float"
+    # On Hopper, FP8 becomes float16 in a quarter of the instructions, and that suits probabilities.
+    widens_values = call.features.has_fp8_keys and not (
+        call.features.has_fp8_query or call.variant.value_dim
+    )
     return dict(
         Cached=cached,
+        ValueElement="Float16" if widens_values else elements(call)["Element"],
         kPageSize=call.variant.page_size,
         # Whether it does depends on a warp's other rows.
         kMaxMayLag=not (call.request.is_batch_invariant or call.features.is_exact),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxflash._cuda import kernels
 from jaxflash._cuda.launch_list import Expression, Int32, Op, Params, Unset, Value, apply
 from jaxflash._cuda.params import Call
-from jaxflash._jit.source import Kernel
+from jaxflash._jit.source import Config, Kernel
 from jaxflash._plan.plans import KeySplits, Tiling
 from jaxflash._values import ceil_div
 
@@ -53,7 +53,7 @@ class Pieces:
             head_section=Int32(1 if is_mixed else _packs(call, tiling)),
         )
         counter = call.words().address if tiling.is_persistent else 0
-        config = dict(
+        config: Config = dict(
             kThreads=256,
             kTileQueries=tiling.tile_queries,
             kTileKv=tiling.tile_kv,

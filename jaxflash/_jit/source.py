@@ -84,6 +84,7 @@ def headers(kernel: Kernel) -> dict[str, str]:
     folders = "", kernel.header.rpartition("/")[0]
     texts = {name: x for name, x in _files().items() if name.rpartition("/")[0] in folders}
     if "sm90" in folders:
-        element = dict(Float16="f16", Float8="e4m3").get(str(kernel.config["Element"]), "bf16")
-        texts["sm90/wgmma_instructions.cuh"] = wgmma.instructions_header(element)
+        names = (str(kernel.config[x]) for x in ("Element", "ValueElement") if x in kernel.config)
+        elements = ("Bfloat16" if name.startswith("Float32") else name for name in names)
+        texts["sm90/wgmma_instructions.cuh"] = wgmma.instructions_header(*elements)
     return texts

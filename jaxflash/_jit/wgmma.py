@@ -3,6 +3,8 @@ its own."""
 
 import functools
 
+_PTX_TYPES = dict(Bfloat16="bf16", Float16="f16", Float8="e4m3")
+
 
 def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
     count, is_fp8 = width // 2, element == "e4m3"
@@ -34,14 +36,16 @@ def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
 
 
 @functools.cache
-def instructions_header(element: str) -> str:
-    """`element` is PTX's name for the operands' type."""
+def instructions_header(*elements: str) -> str:
+    """`elements` are types of elements.cuh. The first is that of products within shared memory."""
     shapes = (
-        f"template <> struct Wgmma<{width}> {{\n"
-        + _wrapper(width, element, left_in_registers=False)
-        + _wrapper(width, element, left_in_registers=True)
+        f"template <> struct Wgmma<{width}, {element}> {{\n"
+        + _wrapper(width, _PTX_TYPES[element], left_in_registers=False)
+        + _wrapper(width, _PTX_TYPES[element], left_in_registers=True)
         + "};\n"
+        for element in dict.fromkeys(elements)
         for width in range(8, 257, 8)
     )
-    opening = "#pragma once\nnamespace jaxflash::sm90 {\ntemplate <int kWidth> struct Wgmma;\n"
+    opening = "#pragma once\nnamespace jaxflash::sm90 {\n"
+    opening += f"template <int kWidth, class Element = {elements[0]}> struct Wgmma;\n"
     return opening + "".join(shapes) + "}\n"

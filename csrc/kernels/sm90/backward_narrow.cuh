@@ -29,7 +29,7 @@ struct NarrowGroup {
   static constexpr int kDqQueries = kDividesQueries ? kTileQ / 2 : kTileQ;
   // Reading delta then hides under the scores' product, if that is long enough.
   static constexpr bool kStartsAtDelta =
-      kHeadDim > kPanelCols&& Element::kTerms == 1 && !Config::kHasDropout;
+      kHeadDim > kPanelCols&& Element::kTerms == 1 && !Config::kHasDropout && !Config::kHasFunction;
   static_assert(Config::kTileKv == 64 * kBackwardGroups && kHeadDim <= 2 * kPanelCols);
 
   const BackwardParams& params;

@@ -7,7 +7,7 @@
 namespace jaxflash::sm90 {
 
 // For 16-bit queries. Eight lanes take 16 channels of eight rows, which lie in different banks.
-template <class Config, int kRows, int kChannels>
+template <class Config, class Element, int kRows, int kChannels>
 JF_INLINE void convert(PanelTile<kRows, kChannels>& to, const PanelTile<kRows, kChannels / 2>& from,
                        int warp) {
   static_assert(kRows % 16 == 0 && kChannels % 16 == 0);
@@ -28,8 +28,8 @@ JF_INLINE void convert(PanelTile<kRows, kChannels>& to, const PanelTile<kRows, k
       const uint4 narrow = next;
       if (rows + 16 < kRows) next = load(rows + 16);
       char* const start = target + first / 4 * to.kPanelBytes + rows * kPanelRowBytes;
-      put(start + low, widen<typename Config::Element, Float8>(uint2{narrow.x, narrow.y}));
-      put(start + high, widen<typename Config::Element, Float8>(uint2{narrow.z, narrow.w}));
+      put(start + low, widen<Element, Float8>(uint2{narrow.x, narrow.y}));
+      put(start + high, widen<Element, Float8>(uint2{narrow.z, narrow.w}));
     }
   }
 }
@@ -40,7 +40,7 @@ using TransposedValues = MatrixTile<Float8, kChannels, columns<Float8>(kKeys)>;
 
 // A warp takes 32 keys of 16 channels at a time. Transposing pairs of channels, and then parting
 // the pairs, leaves the keys in the order of PackedFragment<Float8>.
-template <class Config, int kRows, int kKeyCols, int kKeys>
+template <class Config, class Element, int kRows, int kKeyCols, int kKeys>
 JF_INLINE void convert(MatrixTile<Float8, kRows, kKeyCols>& to,
                        const PanelTile<kKeys, Config::kValueDim / 2>& from, int warp) {
   constexpr int kChannels = Config::kValueDim;

@@ -46,9 +46,9 @@ JF_INLINE void add_values_and_sums(Group& group) {
   await_products<0>(sums, group.probs);
   group.shared.v_ring.release(group.step);
   group.out.scale_and_add(group.softmax.shrink, sums, 0);
+  // Each of a row's four lanes has the whole sum.
   JF_UNROLL for (int r = 0; r < 2; ++r)
-    group.softmax.sum[r] +=
-        0.25f * sums[group.out.kSize + 2 * r];  // a row's four lanes all have it
+    group.softmax.sum[r] += 0.25f * sums[group.out.kSize + 2 * r];
 }
 
 template <class Config>

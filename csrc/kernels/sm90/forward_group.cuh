@@ -25,7 +25,7 @@ struct ForwardGroup {
   PerRow scale;
   OnlineSoftmax<Element, !Config::kSumsByProduct> softmax;
   Fragment<kTileKv> scores;
-  PackedFragment<Element, kTileKv> probs;
+  PackedFragment<typename Config::ValueElement, kTileKv> probs;
   Fragment<kChannels> out;
 
   JF_INLINE int row_in_tile() const { return 16 * (kParts == 1 ? warp : warp % kGroupWarps); }

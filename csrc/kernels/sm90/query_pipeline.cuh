@@ -123,8 +123,10 @@ JF_INLINE void convert_all(Shared& shared, int warp) {
   shared.work.template for_each<true>([&](const auto& work) {
 #pragma unroll 1
     for (const u32 end = step + uniform(greater(work.steps, 1)); step != end; ++step) {
-      if constexpr (Config::kKeyArrivals > 0) shared.k_ring.convert(shared.k, step, warp);
-      if constexpr (Shared::kLoadsValues) shared.v_ring.convert(shared.v, step, warp);
+      if constexpr (Config::kKeyArrivals > 0)
+        shared.k_ring.template convert<typename Config::Element>(shared.k, step, warp);
+      if constexpr (Shared::kLoadsValues)
+        shared.v_ring.template convert<typename Config::ValueElement>(shared.v, step, warp);
     }
   });
 }

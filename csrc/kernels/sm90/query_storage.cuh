@@ -71,10 +71,12 @@ struct Feed {
     }
 
     // By each converting warp.
+    template <class Element>
     JF_INLINE void convert(Room& room, u32 step, int warp) {
       arrived.wait(step);
       Barrier& full = this->acquire(step);
-      sm90::convert<Config>(room.ready[this->stage(step)], room.arrived[arrived.stage(step)], warp);
+      sm90::convert<Config, Element>(room.ready[this->stage(step)],
+                                     room.arrived[arrived.stage(step)], warp);
       fence_for_async_reads();
       full.arrive_as_warp();
       arrived.empty[arrived.stage(step)].arrive(lane_index() == 0);

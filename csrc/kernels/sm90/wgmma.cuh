@@ -2,8 +2,9 @@
 #pragma once
 
 #include "panels.cuh"
-#include "sm90/wgmma_instructions.cuh"  // generated: Wgmma<n> for the element type in use
 #include "tile.cuh"
+// Generated: Wgmma<n> for the element types in use.
+#include "sm90/wgmma_instructions.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -156,6 +157,9 @@ JF_INLINE void pin(Tile (&tiles)[kCount]) {
     pin(tiles[i]);
 }
 
+template <class Packed>
+typename Packed::Term term_of(const Packed&);
+
 // kReuse overwrites too, but keeps ptxas from seeing it. Otherwise it would start the product
 // early, in other registers, while the old result is still being read.
 enum Accumulate { kOverwrite, kReuse, kAdd };
@@ -177,11 +181,12 @@ JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
     const bool add = kMode == kAdd || i > 0 || (kMode == kReuse && gridDim.y == 0);
     if constexpr (kLeftInRegisters) {
       const u32* const own = left.term(terms.left) + 4 * n;
-      Wgmma<kDivides ? 128 : kCols>::template run<Right::kTransposed>(
+      using Term = decltype(term_of(left));
+      Wgmma<kDivides ? 128 : kCols, Term>::template run<Right::kTransposed>(
           to.x, own, right.descriptor(n, terms.right), add);
       if constexpr (kDivides) {
-        Wgmma<kCols - 128>::template run<1>(to.x + 64, own, right.descriptor(n, terms.right, 2),
-                                            add);
+        Wgmma<kCols - 128, Term>::template run<1>(to.x + 64, own,
+                                                  right.descriptor(n, terms.right, 2), add);
       }
     } else {
       Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(
