@@ -1,6 +1,7 @@
 // A user's score function over a warp's tile, with its derivatives.
 #pragma once
 
+#include "array_gradients.cuh"
 #include "functions.cuh"
 #include "mask.cuh"
 
@@ -10,31 +11,12 @@ namespace jaxflash {
 // the order of _plan/request.py's Kept.
 enum Kept { kKeepsNothing, kKeepsSlopes, kKeepsScores };
 
-// Adds to an element of an array's gradient.
-JF_INLINE void add_to_gradient(float* sum, float amount) { atomicAdd(sum, amount); }
-
-// Integers add up to the same bits in any order. Each bin takes the floats of 8 exponents, in units
-// of its least one's last bit. _cuda/functions.py sums the bins.
-struct ExactSum {
-  u64 bins[32], is_not_finite;
-};
-
-JF_INLINE void add_to_gradient(ExactSum* sum, float amount) {
-  const u32 bits = __float_as_uint(amount), exponent = bits >> 23 & 0xff;
-  const u64 size = u64(bits & 0x7fffff | 0x800000) << exponent % 8;
-  if (exponent == 0xff) {
-    sum->is_not_finite = 1;
-  } else if (exponent > 0) {
-    atomicAdd(sum->bins + exponent / 8, amount < 0.f ? -size : size);
-  }
-}
-
 // With kTransposed, the tile's rows are keys and its columns are queries.
 template <class Config, bool kTransposed, int kCols>
 class TileFunction {
   using Tile = Fragment<kCols>;
   using Function = typename Config::Function;
-  using Scope = FunctionScope<Config::kSharedArrays>;
+  using Adder = ElementAdder<typename Config::ArraySum>;
   static constexpr int kHeads = Config::kPackedHeads;
 
   // One element's indices. Its difference is written so that the compiler sees which elements share
@@ -90,11 +72,12 @@ class TileFunction {
     }
   }
 
-  // `sums` has each array's, shaped (batch, heads, size). Often a whole tile reads one element, as
-  // with a slope for each head or a clipped distance, and then one addition is enough.
+  // An atomic addition for each score would take several times as long as the products. Often a
+  // whole tile reads one element, as with a slope for each head or a clipped distance, and then one
+  // addition is enough.
   JF_INLINE void add_array_gradients(const Tile& gradients, void* const* sums, i64 matrix) {
     if constexpr (Function::kSites > 0) {
-      Totals totals = {};
+      SiteTotals<Function::kSites> totals = {};
       forget();
       for_each_site(gradients, totals);
       u32 differences = totals.differences;
@@ -118,66 +101,15 @@ class TileFunction {
   }
 
  private:
-  // These are the `add` of Function::pull_back(). It does not count where a score is hidden.
-  struct Totals {
-    int offsets[greater(Function::kSites, 1)];
-    float amounts[greater(Function::kSites, 1)];
-    u32 differences;
-    int element;
-    bool counts;
-
-    template <int kSite, int kArray>
-    JF_INLINE void to(int offset, float amount) {
-      if (element == 0) offsets[kSite] = offset;
-      differences |= offset ^ offsets[kSite];
-      if (counts) amounts[kSite] += amount;
-    }
-  };
-
-  struct Adder {
-    const Problem& problem;
-    void* const* sums;
-    i64 matrix;
-    int element;
-    bool counts;
-
-    template <int kSite, int kArray>
-    JF_INLINE void to(int offset, float amount) const {
-      auto* const own = static_cast<typename Config::ArraySum*>(sums[kArray]) +
-                        matrix * problem.arrays[kArray].cols;
-      if (counts) add_to_gradient(own + u32(offset), amount);
-    }
-  };
-
-  struct TotalAdder : Adder {
-    int site;
-    float total;
-
-    template <int kSite, int kArray>
-    JF_INLINE void to(int offset, float) const {
-      if (kSite == site) Adder::template to<kSite, kArray>(offset, total);
-    }
-  };
-
-  struct Diagonals : DiagonalSums<kCols> {
-    int site, element;
-    bool counts;
-
-    template <int kSite, int kArray>
-    JF_INLINE void to(int, float amount) {
-      if (kSite == site && counts) this->add(element, amount);
-    }
-  };
-
   // Adds to the element that one site reads at this place.
   JF_INLINE void add_total(Adder adder, int site, Place at, float total) const {
     adder.counts = total != 0.f;
-    TotalAdder add = {adder, site, total};
+    TotalAdder<typename Config::ArraySum> add = {adder, site, total};
     Function::pull_back(at, scores()[0], at.batch, at.head, at.query, at.key, 0.f, add);
   }
 
   JF_INLINE void add_diagonals(Adder adder, int site, const Tile& gradients) const {
-    Diagonals sums = {{}, site};
+    SiteDiagonals<kCols> sums = {{}, site};
     for_each_site(gradients, sums);
     sums.for_each([&](int diagonal, float total) {
       Place at = place(0);

@@ -14,7 +14,7 @@ from jaxflash._functions.derivatives import differentiate
 from jaxflash._functions.program import MAX_ARRAYS
 from jaxflash._jit.source import Config
 
-_BINS, _EXPONENTS_IN_A_BIN = 32, 8  # see ExactSum in score_function.cuh
+_BINS, _EXPONENTS_IN_A_BIN = 32, 8  # see ExactSum in array_gradients.cuh
 _EXACT_SUM_WORDS = 2 * (_BINS + 1)
 
 

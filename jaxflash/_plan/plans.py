@@ -16,7 +16,7 @@ class Tiling:
     tile_kv: int
     threads: int
     shared_bytes: int
-    packed_heads: int = field(default=1, kw_only=True)  # see Packing in params.h
+    packed_heads: int = field(default=1, kw_only=True)  # see Packing in rows.h
 
     @property
     def tile_queries(self) -> int:
