@@ -95,3 +95,7 @@ def test_the_pictures_are_up_to_date(on_cpu, drawing):
 def test_the_readme_runs(on_cpu):
     names = run_code_of("../README.md")
     assert names["out"].shape == names["q"].shape
+
+
+def test_the_page_on_migrating_runs(on_cpu):
+    assert run_code_of("migrating.md")["decoded"].shape == (2, 1, 4, 32)

@@ -1,11 +1,11 @@
-"""Every portable plan keeps within its card's limits, and covers every channel once."""
+"""Plans keep within their card's limits, cover every channel once, and split keys when asked."""
 
 import itertools
 
 import pytest
 
 from jaxflash._cuda import device
-from jaxflash._plan import portable
+from jaxflash._plan import hopper, portable
 from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._variant import Partition, Sizes, Variant
 
@@ -45,3 +45,30 @@ def test_portable_plans_fit(monkeypatch, architecture):
             assert not (backward.query_launches or request.variant.reproducible)
         else:
             assert channels_of(backward.query_launches) == list(range(request.sizes.head_dim))
+
+
+def forward_plan(family, batch, queries, keys, **options):
+    sizes = Sizes((batch,), 32, 8, queries, keys, 128, 128)
+    variant = Variant(is_ragged=True, **options)
+    return family.forward(Request(sizes, variant, Features(), Partition(), device.card()))
+
+
+@pytest.mark.parametrize("family", [hopper, portable])
+def test_few_queries_pack_their_group_and_split_their_keys(monkeypatch, family):
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
+    decoding, prefill = (forward_plan(family, 2, queries, 8192) for queries in (1, 8192))
+    assert decoding.launches[0].packed_heads == 4 and decoding.splits.most_parts > 1
+    assert prefill.launches[0].packed_heads == 1 and prefill.splits is None
+    assert forward_plan(family, 2, 1, 8192, num_splits=1).splits is None
+    assert forward_plan(family, 2, 8192, 8192, num_splits=3).splits.most_parts == 3
+
+
+@pytest.mark.parametrize("family", [hopper, portable])
+def test_a_reproducible_paged_plan_ignores_the_batch(monkeypatch, family):
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
+    calls = (1, 1, 8192, 1), (300, 1, 65536, 1), (4, 2000, 8192, 1), (1, 4096, 16384, 66)
+    plans = {
+        forward_plan(family, *sizes, sequences=sequences, page_size=16, reproducible=True)
+        for *sizes, sequences in calls
+    }
+    assert len(plans) == 1
