@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import assert_accurate
-from reference import random_problem
+from caches import run_paged
+from function_recipes import T5
+from reference import random_array, random_problem
 
 import jaxflash
+from jaxflash import _lowering
 from jaxflash._cuda import device, launch_list, query_pass
 from jaxflash._jit import build
 
@@ -54,6 +57,20 @@ def test_nor_with_a_pattern_and_a_bias_gradient(patch_grid, blocks):
     bias = rng.standard_normal((1, 4, 450, 450)).astype(jnp.bfloat16)
     options = dict(bias=bias, segment_ids=ids, reproducible=True)
     assert_accurate(random_problem(2, 450, 4, 64, key_heads=2, **options))
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_nor_with_split_keys_in_pages(patch_grid, blocks):
+    patch_grid(blocks)
+    lengths = dict(query_seq_lengths=np.int32([70, 1]), key_value_seq_lengths=np.int32([90, 1500]))
+    problem = random_problem(2, 70, 4, 64, key_length=1500, key_heads=2, **lengths)
+    assert_accurate(problem, run_paged(problem, 16, is_ragged=True))
+
+
+def test_scratch_serves_a_call_that_was_lowered_for_several_devices(patch):
+    patch(_lowering, "_automatic_devices", lambda ctx: 4)
+    options = dict(score_mod=T5, table=random_array(4, 32), key_length=1500, key_heads=2)
+    assert_accurate(random_problem(2, 3, 4, 64, **options))
 
 
 def test_replays_of_a_cuda_graph_follow_new_inputs():

@@ -212,7 +212,8 @@ def test_the_cache_is_not_copied(backend, dtype, value_dim):
     pages = jax.ShapeDtypeStruct((2**21, 16, 2, 64), dtype)
     step = quick_jit(functools.partial(jaxflash.paged_attention, value_dim=value_dim))
     lowered = step.lower(query, pages, None if value_dim else pages, np.zeros((2, 64), "i4"), 1)
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**17
+    most_bytes = 2**17 if backend == "gpu" else 4096  # a GPU keeps the parts of split keys
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < most_bytes
 
 
 def test_no_sequences(on_cpu):

@@ -75,7 +75,7 @@ def test_kernels_see_local_shapes():
 
 
 COMPILE_FOR_FOUR_GPUS = """
-import jax
+import jax, jaxflash
 from jax.experimental import topologies
 from jaxlib import xla_client
 from meshes import assert_a_gradient_compiles_to_local_calls
@@ -83,6 +83,15 @@ from meshes import assert_a_gradient_compiles_to_local_calls
 config = xla_client.get_topology_for_devices(jax.devices()[:1]).target_config
 topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x4")
 assert_a_gradient_compiles_to_local_calls(topology.devices)
+
+mesh = jax.sharding.Mesh(topology.devices, ("heads",))
+by_heads, whole = (jax.NamedSharding(mesh, x) for x in (jax.P(None, None, "heads"), jax.P()))
+query = jax.ShapeDtypeStruct((8, 1, 16, 64), "bfloat16", sharding=by_heads)
+pages = jax.ShapeDtypeStruct((2**16, 16, 4, 64), "float8_e4m3fn", sharding=by_heads)
+table, lengths = (jax.ShapeDtypeStruct(x, "int32", sharding=whole) for x in ((8, 512), (8,)))
+compiled = jax.jit(jaxflash.paged_attention).lower(query, pages, pages, table, lengths).compile()
+assert "all-gather" not in compiled.as_text()
+assert compiled.memory_analysis().temp_size_in_bytes < pages.size // 64
 """
 
 

@@ -55,7 +55,7 @@ def cache(call: Call) -> Config:
         Cached=cached,
         ValueElement="Float16" if widens_values else elements(call)["Element"],
         kPageSize=call.variant.page_size,
-        # Whether it does depends on a warp's other rows.
+        # When a maximum lags depends on the warp's other rows.
         kMaxMayLag=not (call.request.is_batch_invariant or call.features.is_exact),
     )
 

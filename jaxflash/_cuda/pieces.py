@@ -31,10 +31,13 @@ class Pieces:
         queries = min(most_queries, tiling.tile_queries)
         split_slots = min(slots, sequences * ceil_div(most_queries, tiling.tile_queries))
 
-        # For one batch element and head, but as a pool that all of a device's share.
+        # Results count for each batch element and head, but a device pools all of its own.
         results = split_slots * splits.most_parts * queries
-        more_pieces = sizes.batch * split_slots * (splits.most_parts - 1)
-        more_items: Value = call.batch * _packs(call, tiling) * (more_pieces // sizes.batch)
+        more_parts = split_slots * (splits.most_parts - 1)
+        more_pieces, more_items = (
+            sizes.batch * more_parts,
+            call.batch * _packs(call, tiling) * more_parts,
+        )
         if splits.first_share:
             pool = splits.most_partials * tiling.packed_heads * queries
             share = ceil_div(pool * call.request.partition.devices, sizes.batch * sizes.heads)

@@ -61,7 +61,8 @@ def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     is_few = _may_decode(request) or sizes.query_length <= _FEW_QUERIES
     if not (_may_decode(request) or (is_wide and (is_few or is_scarce))):
         return None
-    least_tiles = ceil_div(_LEAST_KEYS, tiling.tile_kv)
+    # Prefill gains less from small parts, and its partial results are large.
+    shares = 2 * blocks, (16 if is_few else 2) * blocks
     return KeySplits(
-        2 * blocks, blocks * (16 if is_few else 2), least_tiles, _MOST_PARTS, sizes.query_length
+        *shares, ceil_div(_LEAST_KEYS, tiling.tile_kv), _MOST_PARTS, sizes.query_length
     )
