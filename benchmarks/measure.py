@@ -59,14 +59,14 @@ def _measure_row(programs: Programs, suite: str, warming_seconds: float) -> Row:
         inputs = programs.make_inputs.result()()
         steps = checked_steps(programs, inputs, row)
         companions = checked_companions(programs, inputs, row) if "jaxflash" in steps else {}
-        seconds_of = _time_in_turns({**steps, **companions}, inputs, warming_seconds)
+        seconds_of = time_in_turns({**steps, **companions}, inputs, warming_seconds)
     row.companion_seconds = {name: seconds_of.pop(name) for name in companions}
     for name, seconds in seconds_of.items():
         row.measurements[name] = Measurement(seconds, *_peak_and_scratch_bytes(steps[name]))
     return row
 
 
-def _time_in_turns(
+def time_in_turns(
     steps: Mapping[str, Callable], inputs: Any, warming_seconds: float
 ) -> dict[str, float]:
     """Seconds a call: the median of bursts, which alternate so that drift affects all alike."""

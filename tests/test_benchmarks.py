@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import chart, companions, measure, programs, report, results, runners, workloads
+from benchmarks import (
+    chart,
+    companions,
+    measure,
+    programs,
+    report,
+    results,
+    runners,
+    whole,
+    workloads,
+)
 from benchmarks.__main__ import main
 from benchmarks.extras import make_extras
 from benchmarks.foreign import ForeignPeer, ForeignStep
@@ -424,3 +434,18 @@ def test_the_charts_format_follows_its_name(tmp_path, suffix, signature):
 def test_the_charts_bars_are_the_rates():
     (axes,) = chart.draw([row_with(jaxflash=1.0, cudnn=1.5)]).axes
     assert [bar.get_height() for bar in axes.patches] == [600, 400]
+
+
+@pytest.mark.parametrize("program", ["small", "model"])
+def test_whole_programs_show_a_runner_that_is_wrong(on_cpu, monkeypatch, program):
+    monkeypatch.setattr(whole, "time_in_turns", lambda steps, *_: dict.fromkeys(steps, 1.0))
+    monkeypatch.setattr(whole.llama, "LAYERS", 1)
+
+    def unmasked(workload, *operands, **extras):
+        return runners.run_xla(replace(workload, is_causal=False), *operands, **extras)
+
+    make = whole.small_calls(TINY, False) if program == "small" else whole.model_step(TINY, 50)
+    own = dict(ours=runners.run_jaxflash, xla=runners.run_xla, wrong=unmasked)
+    _, skipped, *lines = whole.compare("", make, own | {"fa3": runners.PEERS["fa3"]}).split("\n")
+    assert "skipped, GPU only" in skipped
+    assert [", 0.0% from" in line for line in lines] == [True, True, False]
