@@ -109,7 +109,10 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
     channels = head_dim if is_backward else value_dim
     features = request.features
     copies = 2 if features.is_exact and not is_backward else 1  # a long sum has an older part
-    launches = ceil_div(channels * copies, 256 if features.terms == 1 else 128)
+    is_crowded = features.is_exact and is_backward and features.count >= 4
+    launches = ceil_div(
+        channels * copies, 256 if features.terms == 1 else 64 if is_crowded else 128
+    )
     width = min(64 * ceil_div(channels, 64 * launches), channels)
     streamed_row = request.row_bytes(head_dim, value_dim if is_backward else width)
     reads_cache = request.variant.page_size > 0 or features.has_fp8_keys
@@ -122,7 +125,7 @@ def _query_launches(request: Request, is_backward: bool) -> tuple[Tiling, ...]:
         bands = shape.kept // (16 * shape.warps)
         scores = _score_registers(request, bands * shape.streamed / 2, bands, 1 + is_backward)
         rows = 4 + _extra_registers(request) + 8 * reads_cache
-        return bands * (copies * width / 2 + rows) + scores + 32 * features.is_exact
+        return bands * (copies * width / 2 + rows) + scores + 40 * features.is_exact
 
     shape = _first_that_fits(request, _query_shapes(request, is_backward), shared_bytes, registers)
     return tuple(
