@@ -13,9 +13,8 @@ from jaxflash._functions import classify
 from jaxflash._functions.program import Traced
 from jaxflash._masks import Mask
 from jaxflash._values import ceil_div, with_rank
-from jaxflash._variant import PatternNode
+from jaxflash._variant import MAX_PATTERNS, PatternNode
 
-MAX_OPERANDS = 16  # kMaxPatterns in params.h
 SEGMENT_GROUP = 16  # Segments::kGroup
 
 
@@ -46,9 +45,9 @@ def split(
     call = _Call(offset, first_new, examples_and_heads, functions)
     steps = [] if rest is None else _postfix(rest, call)
     operands = tuple(jax.tree.leaves([operand for _, operand in steps]))
-    if len(operands) > MAX_OPERANDS:
+    if len(operands) > MAX_PATTERNS:
         raise ValueError(
-            f"`mask` combines {len(operands)} parts, but one call takes at most {MAX_OPERANDS}. "
+            f"`mask` combines {len(operands)} parts, but one call takes at most {MAX_PATTERNS}. "
             "Merge some with `to_dense`, or into one `blocks` layout."
         )
     windows = [x for x in factors if isinstance(x, _masks.Window)]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxflash._functions.program import Program
 
 FP8 = np.dtype(jnp.float8_e4m3fn)
+MAX_PATTERNS = 16  # operands of one call's pattern; kMaxPatterns in params.h
 
 
 class PatternNode(NamedTuple):

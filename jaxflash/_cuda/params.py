@@ -23,11 +23,10 @@ from jaxflash._cuda.launch_list import (
     product,
 )
 from jaxflash._operands import Operands
-from jaxflash._patterns import MAX_OPERANDS
 from jaxflash._plan.plans import Tiling
 from jaxflash._plan.request import Bias, Features, Request
 from jaxflash._values import ceil_div
-from jaxflash._variant import Sizes, Variant
+from jaxflash._variant import MAX_PATTERNS, Sizes, Variant
 
 UNSET_SIDE, UNSET_TENSOR, _UNSET_MAP = Unset(32), Unset(32), Unset(128, 64)
 
@@ -206,6 +205,6 @@ class Call:
             example_numbers=self.side(sides.example_numbers),
             head_numbers=self.side(sides.head_numbers),
             **{f"patterns[{i}]": self.side(x) for i, x in enumerate(sides.patterns)},
-            other_patterns=Unset(UNSET_SIDE.size * (MAX_OPERANDS - len(sides.patterns))),
+            other_patterns=Unset(UNSET_SIDE.size * (MAX_PATTERNS - len(sides.patterns))),
             **{f"arrays[{i}]": self.side(x) for i, x in enumerate(sides.arrays)},
         )
