@@ -14,10 +14,11 @@ import jaxlib
 import numpy as np
 
 import jaxflash
+from jaxflash._cuda.device import capability_of
 from jaxflash._jit import cache, eviction
 from jaxflash._plan.request import Card
 from jaxflash._report import driver, problems, self_check
-from jaxflash._report.machine import Machine, attempt, capability, inspect
+from jaxflash._report.machine import Machine, attempt, inspect
 
 _SETTINGS = "JAXFLASH_", "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"
 
@@ -56,7 +57,7 @@ def _packages(machine: Machine) -> str:
 def _devices(machine: Machine) -> str:
     if isinstance(machine.devices, Exception):
         return "none"
-    kinds = [f"{gpu.device_kind} (sm_{capability(gpu)})" for gpu in machine.gpus]
+    kinds = [f"{gpu.device_kind} (sm_{capability_of(gpu)})" for gpu in machine.gpus]
     kinds += [x.device_kind for x in machine.devices if x not in machine.gpus]
     return ", ".join(f"{count} x {kind}" for kind, count in collections.Counter(kinds).items())
 
@@ -98,7 +99,7 @@ def _check_cache(machine: Machine) -> Iterator[str]:
 def _check_devices(machine: Machine) -> Iterator[str]:
     devices = [("CPU", cpu) for cpu in machine.cpus[:1]]
     if isinstance(card := machine.card, Card):
-        served = [gpu for gpu in machine.gpus if capability(gpu) == card.capability]
+        served = [gpu for gpu in machine.gpus if capability_of(gpu) == card.capability]
         devices += [("GPU", gpu) for gpu in served[:1]]
     for name, device in devices:
         outcome = attempt(partial(self_check.run, device))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 
 import jax
 
@@ -36,6 +37,10 @@ def card() -> Card:
     )
 
 
+def capability_of(gpu: Any) -> int:
+    return int(gpu.compute_capability.replace(".", ""))
+
+
 def _setting(name: str) -> int | None:
     if not (text := os.environ.get(name)):
         return None
@@ -56,7 +61,7 @@ def _capability_of_device() -> int:
             "jaxflash is lowering for CUDA, but finds no GPU to compile for. "
             "Set JAXFLASH_ARCH to an architecture such as sm_90 to lower without one."
         ) from error
-    capabilities = [int(device.compute_capability.replace(".", "")) for device in devices]
+    capabilities = list(map(capability_of, devices))
     if max(capabilities) < _OLDEST:
         raise NotImplementedError(
             f"The GPU is a {devices[0].device_kind} (compute capability "

@@ -62,10 +62,6 @@ def attempt(function: Callable[[], T]) -> T | Exception:
         return error
 
 
-def capability(gpu: Any) -> int:
-    return int(gpu.compute_capability.replace(".", ""))
-
-
 def _plugins() -> dict[int, str]:
     found = {}
     for cuda_version in nvrtc.WHEELS:

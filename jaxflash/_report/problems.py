@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import jaxlib
 
+from jaxflash._cuda.device import capability_of
 from jaxflash._plan.request import Card
 from jaxflash._report import driver
-from jaxflash._report.machine import Compiler, Machine, capability
+from jaxflash._report.machine import Compiler, Machine
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # by CUDA version
 
@@ -94,8 +95,8 @@ def _too_new(found: driver.Driver, needed: int) -> str:
 
 
 def _mismatched_card(machine: Machine, card: Card) -> Iterator[str]:
-    if machine.gpus and card.capability not in map(capability, machine.gpus):
-        own = f"sm_{capability(machine.gpus[0])}"
+    if machine.gpus and card.capability not in map(capability_of, machine.gpus):
+        own = f"sm_{capability_of(machine.gpus[0])}"
         yield (
             f"JAXFLASH_ARCH is {os.environ.get('JAXFLASH_ARCH')!r}, but the GPU is an {own}. "
             "Unset it, unless you export programs for another machine."
