@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fresh_process import run_python
 
-from jaxflash._jit import build, cache, nvrtc, source
+from jaxflash._jit import build, cache, eviction, nvrtc, source
 
 KEYS = [f"{number:064x}" for number in range(4)]
 
@@ -46,6 +46,7 @@ def make_old(path, seconds):
 def in_a_new_process(key, fresh):
     cache._memory.clear()
     cache._swept.clear()
+    eviction._room.clear()
     return cache.get_or_create(key, lambda: fresh)
 
 
@@ -228,6 +229,18 @@ def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     in_a_new_process(KEYS[0], b"unused")
     in_a_new_process(KEYS[3], bytes(300_000))
     assert names_in(folder) == [f"{KEYS[number]}.cubin" for number in (0, 2, 3)]
+
+
+def test_a_full_cache_is_listed_rarely_and_never_passes_its_limit(folder, monkeypatch):
+    monkeypatch.setenv("JAXFLASH_CACHE_MAX_MB", "1")
+    for key in KEYS[:2]:
+        in_a_new_process(key, bytes(490_000))
+    listings, entries = [], eviction.entries
+    monkeypatch.setattr(eviction, "entries", lambda x: listings.append(x) or entries(x))
+    for number in range(100, 140):
+        cache.get_or_create(f"{number:064x}", lambda: bytes(1000))
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 10**6
+    assert len(listings) == 4
 
 
 def test_other_files_in_the_folder_are_left_alone(folder, monkeypatch):

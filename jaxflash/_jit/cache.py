@@ -62,11 +62,12 @@ def _from_disk_or_create(key: str, create: Callable[[], bytes]) -> bytes:
     if (cubin := _read(path, key)) is not None:
         return cubin
     cubin = create()
+    entry = _checksum(key, cubin) + cubin
     try:
-        _write(path, _checksum(key, cubin) + cubin)
+        _write(path, entry)
     except OSError as error:
         _warn_once(folder, _cannot_write(folder, error))
-    eviction.trim(folder, limit)
+    eviction.note_write(folder, len(entry), limit)
     return cubin
 
 

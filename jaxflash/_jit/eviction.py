@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,10 @@ _PARTIAL = re.compile(r"tmp\w{8}\.partial")
 
 _DEFAULT_MEGABYTES = 1000
 _ABANDONED_SECONDS = 600  # a write takes milliseconds, but a file server's clock may be off
+_SPARE_SHARE = 0.01  # of the limit, which a trim leaves free: dozens of kernels by default
+
+_room: dict[Path, int] = {}  # bytes that this process may add to a folder before it trims again
+_lock = threading.Lock()
 
 
 def limit() -> int:
@@ -42,18 +47,28 @@ def remove_abandoned(folder: Path) -> None:
             remove(path)
 
 
-def trim(folder: Path, most_bytes: int) -> None:
+def note_write(folder: Path, size: int, most_bytes: int) -> None:
+    """Trims after a process's first write, and then rarely, as listing a network disk is slow."""
+    spare = int(most_bytes * _SPARE_SHARE)
+    with _lock:
+        room = _room.get(folder, 0) - size
+        _room[folder] = spare if room < 0 else room
+    if room < 0:
+        _trim(folder, most_bytes - spare)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _trim(folder: Path, most_bytes: int) -> None:
     """Keeps the entries that were used last."""
     total = 0
     for path, status in sorted(entries(folder).items(), key=lambda x: -x[1].st_atime_ns):
         total += status.st_size
         if total > most_bytes:
             remove(path)
-
-
-def remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
 
 
 def _files(folder: Path, pattern: re.Pattern[str]) -> dict[Path, os.stat_result]:
