@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, dataclass_transform
 
@@ -12,9 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash import _values
-from jaxflash._functions import classify, evaluate, trace
+from jaxflash._functions import classify, evaluate
 from jaxflash._functions.program import Traced
-from jaxflash._values import as_array, ceil_div, describe, with_rank
+from jaxflash._values import as_array, ceil_div, check_query_offset, check_size, describe, with_rank
 
 SCORE_AXES = "batch, heads, query length, key length"
 ScoreShape = tuple[int, int, int, int]
@@ -31,7 +30,10 @@ class Places(NamedTuple):
 
 
 class Mask:
-    """Which keys each query sees. Combine masks, and boolean arrays, with `&` and `|`."""
+    """Which keys each query sees. Combine masks, and boolean arrays, with `&` and `|`.
+
+    The functions of `jaxflash.masks` make them. Its subclasses and their fields are private.
+    """
 
     __array_ufunc__ = None  # makes `numpy_array & mask` come to __rand__
 
@@ -91,7 +93,7 @@ class Mask:
         """
         shape = self._sizes(batch, heads, query_length, key_length)
         return jax.tree.map(
-            lambda part: part.classified(shape) if isinstance(part, Function) else part,
+            lambda part: part._classified(shape) if isinstance(part, Function) else part,
             self,
             is_leaf=lambda x: not isinstance(x, Combined),
         )
@@ -105,10 +107,10 @@ class Mask:
                     f"the size of that axis as `{name}=`."
                 )
         return (
-            1 if batch is None else _check_size("batch", batch, unit="an example"),
-            1 if heads is None else _check_size("heads", heads, unit="a head"),
-            _check_size("query_length", query_length, least=0),
-            _check_size("key_length", query_length if key_length is None else key_length, least=0),
+            1 if batch is None else check_size("batch", batch, unit="an example"),
+            1 if heads is None else check_size("heads", heads, unit="a head"),
+            check_size("query_length", query_length, least=0),
+            check_size("key_length", query_length if key_length is None else key_length, least=0),
         )
 
     def _visible(self, at: Places) -> Any:
@@ -175,7 +177,7 @@ class Window(Mask):
     left: Any
     right: Any
 
-    def diagonals(self, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _diagonals(self, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The least and the greatest visible key - query."""
         limit = _values.MAX_SHIFT
         low = jnp.full_like(offset, -limit) if self.left is None else offset - self.left
@@ -183,7 +185,7 @@ class Window(Mask):
         return low.clip(-limit, limit), high.clip(-limit, limit)
 
     def _visible(self, at: Places) -> Any:
-        low, high = self.diagonals(at.offset)
+        low, high = self._diagonals(at.offset)
         return (low <= at.keys - at.queries) & (at.keys - at.queries <= high)
 
 
@@ -288,7 +290,7 @@ class Function(Mask):
     traced: Traced
     classes: Any = None  # see classify.py. It has batch and head axes if the function reads them.
 
-    def classified(self, shape: ScoreShape) -> "Function":
+    def _classified(self, shape: ScoreShape) -> "Function":
         program = self.traced.program
         batch = shape[0] if program.uses("batch") else 1
         heads = shape[1] if program.uses("head") else 1
@@ -320,109 +322,3 @@ def as_mask(mask: Any) -> Mask:
 
 def all_of(masks: list[Mask]) -> Mask | None:
     return functools.reduce(operator.and_, masks) if masks else None
-
-
-def check_query_offset(offset: Any, examples: int | None) -> Any:
-    """Returns it as positions, or None for "end"."""
-    remedy = "Pass an int, an integer array with one for each example, or 'end'."
-    if not isinstance(offset, str):
-        return _values.check_integers("query_offset", offset, examples, remedy)
-    if offset != "end":
-        raise ValueError(f"`query_offset` is {offset!r}, which names no alignment. {remedy}")
-    return None
-
-
-def _check_size(name: str, size: Any, least: int = 1, unit: str = "a token") -> int:
-    if not isinstance(size, int | np.integer) or isinstance(size, bool):
-        raise TypeError(
-            f"`{name}` is {describe(size)}, but must be a Python int. Under `jax.jit`, list it in "
-            "`static_argnames`."
-        )
-    if size < least:
-        raise ValueError(f"`{name}` is {size}, but must be at least {least}. Pass {unit} count.")
-    return min(int(size), _values.MAX_SHIFT)
-
-
-def check_side(name: str, side: Any) -> Any:
-    """Returns one side of a window as a position."""
-    if side is None:
-        return None
-    if not _values.is_integer(side) or np.ndim(side) > 0:
-        raise TypeError(
-            f"`{name}` holds {describe(side)}, but each side of a window must be one integer. "
-            "Pass a number of keys, or None for no limit."
-        )
-    return _values.as_position(side)
-
-
-def make_segments(name: str, ids: Any) -> Mask:
-    is_pair = isinstance(ids, tuple | list) and len(ids) == 2
-    is_pair = is_pair and all(_values.is_array(x) and x.ndim > 0 for x in ids)
-    pair = list(ids) if is_pair else [as_array(ids)] * 2
-    for x in pair:
-        if not _values.is_integer(x) or np.ndim(x) not in (1, 2):
-            raise TypeError(
-                f"`{name}` is {describe(x)}, but must be integers shaped (batch, length) or "
-                "(length,). Pass one such array, or a (query, key) pair of them."
-            )
-    return Segments(pair[0], pair[1], name)
-
-
-def causal() -> Mask:
-    """A query sees the keys up to its own position, which counts from `query_offset`."""
-    return window(None, 0)
-
-
-def window(left: ArrayLike | None, right: ArrayLike | None) -> Mask:
-    """A query at position p sees keys p - left to p + right, both included.
-
-    None leaves that side open. Either side may be traced.
-    """
-    return Window(check_side("left", left), check_side("right", right))
-
-
-def chunks(size: int) -> Mask:
-    """A query at position p sees key k if p // size == k // size. `size` is static."""
-    return Chunks(_check_size("size", size))
-
-
-def prefix(lengths: ArrayLike) -> Mask:
-    """Every query sees the first `lengths` keys: an int, or a (batch,) array.
-
-    `causal() | prefix(lengths)` is a prefix language model.
-    """
-    remedy = "Pass an int, or an integer array with one for each example."
-    return Prefix(_values.check_integers("lengths", lengths, None, remedy))
-
-
-def segments(ids: ArrayLike | tuple[ArrayLike, ArrayLike]) -> Mask:
-    """A query sees the keys with its own id. Negative ids are padding, and see nothing.
-
-    `ids` is (batch, length) or (length,), or a (query, key) pair of such. They need no order.
-    """
-    return make_segments("ids", ids)
-
-
-def blocks(layout: ArrayLike, size: int | tuple[int, int]) -> Mask:
-    """Query i sees key j if `layout[..., i // size, j // size]`.
-
-    `layout` is boolean, and broadcasts to (batch, heads, query blocks, key blocks). `size` is
-    static, and may be a (query, key) pair.
-    """
-    array = as_array(layout)
-    if not _values.is_array(array) or array.dtype != bool or not 2 <= array.ndim <= 4:
-        raise TypeError(
-            f"`layout` is {describe(array)}, but must be a boolean array with 2 to 4 axes. "
-            "For ones and zeros, pass `layout != 0`."
-        )
-    pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    return Blocks(array, (_check_size("size", pair[0]), _check_size("size", pair[1])))
-
-
-def from_function(function: Callable[..., ArrayLike]) -> Mask:
-    """A query at position p sees key j if `function(batch, head, p, j)`.
-
-    The function is traced now, in `jax.numpy` on int32 scalars, and returns one boolean. It may
-    index arrays that it closes over. They become the mask's leaves, so new values compile nothing.
-    """
-    return Function(trace.mask_function(function))

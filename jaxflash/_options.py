@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxflash import _checks, _masks, _values
+from jaxflash import _checks, _mask_makers, _masks, _values
 from jaxflash._functions import trace
 from jaxflash._functions.program import Traced
 from jaxflash._values import as_array, describe, is_array, is_real
@@ -60,14 +60,6 @@ def check(
     examples: int,
     dtype: Any,
     *,
-    head_scales: tuple[Any, ...] = (None, None, None),
-    bias: Any = None,
-    segment_ids: Any = None,
-    implementation: Any = None,
-    forward_mode: Any = False,
-    num_splits: Any = None,
-    score_mod: Any = None,
-    mask: Any,
     scale: Any,
     is_causal: Any,
     local_window_size: Any,
@@ -76,12 +68,21 @@ def check(
     logits_soft_cap: Any,
     alibi_slopes: Any,
     sinks: Any,
-    dropout_rate: Any,
-    dropout_rng: Any,
-    dropout_broadcast: Any,
     precision: Any,
     reproducible: Any,
+    head_scales: tuple[Any, ...] = (None, None, None),
+    bias: Any = None,
+    mask: Any = None,
+    segment_ids: Any = None,
+    score_mod: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+    dropout_broadcast: Any = False,
+    implementation: Any = None,
+    num_splits: Any = None,
+    forward_mode: Any = False,
 ) -> tuple[Options, StaticOptions]:
+    """Every entry point has the options without a default. The others are off where it has not."""
     flags = dict(
         dropout_broadcast=dropout_broadcast,
         reproducible=reproducible,
@@ -94,7 +95,7 @@ def check(
     rate, wide = _dropout_rate(dropout_rate), accumulator_dtype(dtype)
     options = Options(
         scale=_scale(sizes.head_dim**-0.5 if scale is None else scale, dtype),
-        query_offset=_masks.check_query_offset(query_offset, examples),
+        query_offset=_values.check_query_offset(query_offset, examples),
         mask=_mask(scores, mask, is_causal, local_window_size, segment_ids),
         bias=_bias(bias, scores),
         slopes=_per_head("alibi_slopes", alibi_slopes, sizes.heads),
@@ -125,23 +126,27 @@ def _scale(scale: Any, dtype: Any) -> Any:
 def _mask(
     scores: _masks.ScoreShape, mask: Any, is_causal: bool, window: Any, segment_ids: Any
 ) -> _masks.Mask | None:
-    parts = [_masks.causal()] if is_causal else []
-    if isinstance(window, tuple | list) or (is_array(window) and window.ndim == 1):
-        if len(window) != 2:
-            raise ValueError(
-                f"`local_window_size` has {len(window)} entries. Pass (left, right), or one "
-                "integer for both."
-            )
-        parts.append(_masks.Window(*(_masks.check_side("local_window_size", x) for x in window)))
-    elif window is not None:
-        parts.append(_masks.Window(*[_masks.check_side("local_window_size", window)] * 2))
+    parts = [_mask_makers.causal()] if is_causal else []
+    if window is not None:
+        parts.append(_window(window))
     if segment_ids is not None:
-        parts.append(_masks.make_segments("segment_ids", segment_ids))
+        parts.append(_mask_makers.make_segments("segment_ids", segment_ids))
     if mask is not None:
         parts.append(_masks.as_mask(mask))
     for part in parts:
         part._check(scores)
     return _masks.all_of(parts)
+
+
+def _window(size: Any) -> _masks.Mask:
+    is_pair = isinstance(size, tuple | list) or (is_array(size) and size.ndim == 1)
+    if is_pair and len(size) != 2:
+        raise ValueError(
+            f"`local_window_size` has {len(size)} entries. Pass (left, right), or one integer for "
+            "both."
+        )
+    left, right = size if is_pair else (size, size)
+    return _mask_makers.make_window("local_window_size", left, "local_window_size", right)
 
 
 def _bias(bias: Any, scores: _masks.ScoreShape) -> Any:
@@ -187,12 +192,7 @@ def _is_highest(given: Any) -> bool:
 def _num_splits(count: Any) -> int:
     if count is None:
         return 0
-    if not isinstance(count, int | np.integer) or isinstance(count, bool):
-        raise TypeError(
-            f"`num_splits` is {describe(count)}, but must be a Python int or None. Under "
-            "`jax.jit`, list it in `static_argnames`."
-        )
-    if count < 1:
+    if _values.check_static_int("num_splits", count) < 1:
         raise ValueError(
             f"`num_splits` is {count}, but must be at least 1. Pass None to let jaxflash choose."
         )

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash import _cache, _checks, _masks, _options, _quantized, _sequences, _values
@@ -101,9 +100,6 @@ def paged_attention(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         score_mod=score_mod,
-        dropout_rate=0.0,
-        dropout_rng=None,
-        dropout_broadcast=False,
         precision=precision,
         reproducible=reproducible,
         num_splits=num_splits,
@@ -122,12 +118,7 @@ def _check_value_dim(value_dim: Any, keys: Any, values: Any) -> None:
         )
     if value_dim is None:
         return
-    if not isinstance(value_dim, int | np.integer) or isinstance(value_dim, bool):
-        raise TypeError(
-            f"`value_dim` is {_values.describe(value_dim)}, but must be a Python int. Under "
-            "`jax.jit`, list it in `static_argnames`."
-        )
-    if not 1 <= value_dim <= keys.shape[-1]:
+    if not 1 <= _values.check_static_int("value_dim", value_dim) <= keys.shape[-1]:
         raise ValueError(
             f"`value_dim` is {value_dim}, but must lie between 1 and the keys' head size, "
             f"{keys.shape[-1]}. For wider values, pass `value_pages`."

@@ -71,7 +71,7 @@ def _postfix(mask: Any, call: _Call) -> list[tuple[PatternNode, Any]]:
             first, second = (_postfix(x, call) for x in (mask.first, mask.second))
             return [*first, *second, (PatternNode(type(mask).__name__), None)]
         case _masks.Window:
-            return [(PatternNode("Diagonals"), row(*mask.diagonals(offset)))]
+            return [(PatternNode("Diagonals"), row(*mask._diagonals(offset)))]
         case _masks.Chunks:
             return [(PatternNode("Chunks", (mask.size,)), row(offset))]
         case _masks.Prefix:

@@ -77,7 +77,6 @@ def ring_attention(
         sizes,
         sizes.batch,
         jnp.result_type(query),
-        mask=None,
         segment_ids=segment_ids,
         scale=scale,
         is_causal=is_causal,
@@ -87,9 +86,6 @@ def ring_attention(
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
-        dropout_rate=0.0,
-        dropout_rng=None,
-        dropout_broadcast=False,
         precision=precision,
         reproducible=reproducible,
     )

@@ -42,7 +42,7 @@ def table(
 ) -> jax.Array:
     """Shaped (sequences or 1, 9)."""
     low, high = jnp.int32(-MAX_SHIFT), jnp.int32(MAX_SHIFT)
-    for own_low, own_high in (window.diagonals(offset) for window in windows):
+    for own_low, own_high in (window._diagonals(offset) for window in windows):
         low, high = jnp.maximum(low, own_low), jnp.minimum(high, own_high)
     columns = list(jnp.broadcast_arrays(queries.lengths, keys.lengths, low, high, offset))
     if is_packed:

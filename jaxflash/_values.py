@@ -19,6 +19,10 @@ def is_integer(x: Any) -> bool:
     return isinstance(x, int) and not isinstance(x, bool)
 
 
+def is_static_int(x: Any) -> bool:
+    return isinstance(x, int | np.integer) and not isinstance(x, bool)
+
+
 def is_real(x: Any) -> bool:
     if is_array(x) and jnp.issubdtype(x.dtype, jnp.floating):
         return True
@@ -62,6 +66,31 @@ def check_integers(name: str, x: Any, examples: int | None, remedy: str) -> Any:
         count = "" if examples is None else f", but the batch size is {examples}"
         raise ValueError(f"`{name}` has shape {x.shape}{count}. {remedy}")
     return as_position(x)
+
+
+def check_query_offset(offset: Any, examples: int | None) -> Any:
+    """Returns it as positions, or None for "end"."""
+    remedy = "Pass an int, an integer array with one for each example, or 'end'."
+    if not isinstance(offset, str):
+        return check_integers("query_offset", offset, examples, remedy)
+    if offset != "end":
+        raise ValueError(f"`query_offset` is {offset!r}, which names no alignment. {remedy}")
+    return None
+
+
+def check_static_int(name: str, x: Any) -> int:
+    if not is_static_int(x):
+        raise TypeError(
+            f"`{name}` is {describe(x)}, but must be a Python int. Under `jax.jit`, list it in "
+            "`static_argnames`."
+        )
+    return int(x)
+
+
+def check_size(name: str, size: Any, least: int = 1, unit: str = "a token") -> int:
+    if check_static_int(name, size) < least:
+        raise ValueError(f"`{name}` is {size}, but must be at least {least}. Pass {unit} count.")
+    return min(int(size), MAX_SHIFT)
 
 
 def check_broadcast(name: str, shape: tuple[int, ...], full: tuple[int, ...], axes: str) -> None:

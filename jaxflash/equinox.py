@@ -52,7 +52,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
         key: jax.Array,
     ) -> None:
         kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        if not _values.is_integer(kv_heads) or kv_heads < 1 or num_heads % kv_heads:
+        if not _values.is_static_int(kv_heads) or kv_heads < 1 or num_heads % kv_heads:
             raise ValueError(
                 f"`num_kv_heads` is {kv_heads!r}, but must be an int that divides `num_heads`, "
                 f"which is {num_heads}. Leave it out for one key head per query head."

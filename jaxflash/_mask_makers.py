@@ -1,0 +1,101 @@
+"""The functions of `jaxflash.masks`, which check their arguments and make a mask of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash import _values
+from jaxflash._functions import trace
+from jaxflash._masks import Blocks, Chunks, Function, Mask, Prefix, Segments, Window
+from jaxflash._values import as_array, check_size, describe
+
+
+def causal() -> Mask:
+    """A query sees the keys up to its own position, which counts from `query_offset`."""
+    return window(None, 0)
+
+
+def window(left: ArrayLike | None, right: ArrayLike | None) -> Mask:
+    """A query at position p sees keys p - left to p + right, both included.
+
+    None leaves that side open. Either side may be traced.
+    """
+    return make_window("left", left, "right", right)
+
+
+def chunks(size: int) -> Mask:
+    """A query at position p sees key k if p // size == k // size. `size` is static."""
+    return Chunks(check_size("size", size))
+
+
+def prefix(lengths: ArrayLike) -> Mask:
+    """Every query sees the first `lengths` keys: an int, or a (batch,) array.
+
+    `causal() | prefix(lengths)` is a prefix language model.
+    """
+    remedy = "Pass an int, or an integer array with one for each example."
+    return Prefix(_values.check_integers("lengths", lengths, None, remedy))
+
+
+def segments(ids: ArrayLike | tuple[ArrayLike, ArrayLike]) -> Mask:
+    """A query sees the keys with its own id. Negative ids are padding, and see nothing.
+
+    `ids` is (batch, length) or (length,), or a (query, key) pair of such. They need no order.
+    """
+    return make_segments("ids", ids)
+
+
+def blocks(layout: ArrayLike, size: int | tuple[int, int]) -> Mask:
+    """Query i sees key j if `layout[..., i // size, j // size]`.
+
+    `layout` is boolean, and broadcasts to (batch, heads, query blocks, key blocks). `size` is
+    static, and may be a (query, key) pair.
+    """
+    array = as_array(layout)
+    if not _values.is_array(array) or array.dtype != bool or not 2 <= array.ndim <= 4:
+        raise TypeError(
+            f"`layout` is {describe(array)}, but must be a boolean array with 2 to 4 axes. "
+            "For ones and zeros, pass `layout != 0`."
+        )
+    pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    return Blocks(array, (check_size("size", pair[0]), check_size("size", pair[1])))
+
+
+def from_function(function: Callable[..., ArrayLike]) -> Mask:
+    """A query at position p sees key j if `function(batch, head, p, j)`.
+
+    The function is traced now, in `jax.numpy` on int32 scalars, and returns one boolean. It may
+    index arrays that it closes over. They become the mask's leaves, so new values compile nothing.
+    """
+    return Function(trace.mask_function(function))
+
+
+def make_window(left_name: str, left: Any, right_name: str, right: Any) -> Mask:
+    return Window(_check_side(left_name, left), _check_side(right_name, right))
+
+
+def make_segments(name: str, ids: Any) -> Mask:
+    is_pair = isinstance(ids, tuple | list) and len(ids) == 2
+    is_pair = is_pair and all(_values.is_array(x) and x.ndim > 0 for x in ids)
+    pair = list(ids) if is_pair else [as_array(ids)] * 2
+    for x in pair:
+        if not _values.is_integer(x) or np.ndim(x) not in (1, 2):
+            raise TypeError(
+                f"`{name}` is {describe(x)}, but must be integers shaped (batch, length) or "
+                "(length,). Pass one such array, or a (query, key) pair of them."
+            )
+    return Segments(pair[0], pair[1], name)
+
+
+def _check_side(name: str, side: Any) -> Any:
+    """Returns one side of a window as a position."""
+    if side is None:
+        return None
+    if not _values.is_integer(side) or np.ndim(side) > 0:
+        raise TypeError(
+            f"`{name}` holds {describe(side)}, but each side of a window must be one integer. "
+            "Pass a number of keys, or None for no limit."
+        )
+    return _values.as_position(side)
