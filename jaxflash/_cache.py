@@ -48,6 +48,7 @@ def write_pages(
     """
     (values,), (scale,) = _quantized.unwrap(pages=pages)
     check_pages("pages", values)
+    _quantized.refuse("`write_pages` itself rounds tokens with the pages' scale", new=new)
     _checks.check_floats("new", new)
     batch, offsets = check_tokens("new", new, "cu_seqlens", cu_seqlens)
     if np.shape(new)[-2:] != values.shape[-2:]:

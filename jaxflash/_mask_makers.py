@@ -20,9 +20,10 @@ def causal() -> Mask:
 def window(left: ArrayLike | None, right: ArrayLike | None) -> Mask:
     """A query at position p sees keys p - left to p + right, both included.
 
-    None leaves that side open. Either side may be traced.
+    None leaves that side open. Either side may be traced. A negative side moves the window off the
+    query's own position; ints that leave no key between them are an error.
     """
-    return make_window("left", left, "right", right)
+    return make_window(("left", "right"), left, right)
 
 
 def chunks(size: int) -> Mask:
@@ -72,14 +73,24 @@ def from_function(function: Callable[..., ArrayLike]) -> Mask:
     return Function(trace.mask_function(function))
 
 
-def make_window(left_name: str, left: Any, right_name: str, right: Any) -> Mask:
-    return Window(_check_side(left_name, left), _check_side(right_name, right))
+def make_window(names: tuple[str, str], left: Any, right: Any) -> Mask:
+    """`names` are those of the arguments that hold the sides."""
+    mask = Window(*map(_check_side, names, (left, right)))
+    if _values.is_static_int(left) and _values.is_static_int(right) and int(left) + int(right) < 0:
+        given = " and ".join(f"`{name}`" for name in dict.fromkeys(names))
+        raise ValueError(
+            f"The window of {given}, ({left}, {right}), hides every key: a query at position p "
+            "sees keys p - left to p + right. For a side with no limit, pass None and not -1."
+        )
+    return mask
 
 
 def make_segments(name: str, ids: Any) -> Mask:
-    is_pair = isinstance(ids, tuple | list) and len(ids) == 2
-    is_pair = is_pair and all(_values.is_array(x) and x.ndim > 0 for x in ids)
-    pair = list(ids) if is_pair else [as_array(ids)] * 2
+    # Lists in a tuple are a pair, but lists in a list are the rows of one array.
+    parts = [*map(as_array, ids)] if isinstance(ids, tuple) and len(ids) == 2 else ids
+    is_pair = isinstance(parts, list) and len(parts) == 2
+    is_pair = is_pair and all(_values.is_array(x) and x.ndim > 0 for x in parts)
+    pair = parts if is_pair else [as_array(ids)] * 2
     for x in pair:
         if not _values.is_integer(x) or np.ndim(x) not in (1, 2):
             raise TypeError(

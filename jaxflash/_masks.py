@@ -64,11 +64,12 @@ class Mask:
         `key_length` defaults to `query_length`. `query_offset` is as in `dot_product_attention`.
         `batch` and `heads` are needed if a function in the mask reads that index.
         """
-        *least, query_length, key_length = self._sizes(batch, heads, query_length, key_length)
+        *given, query_length, key_length = self._sizes(batch, heads, query_length, key_length)
         offset = check_query_offset(query_offset, None)
         offset = jnp.asarray(key_length - query_length if offset is None else offset)
-        pairs = least, (offset.size, 1), *self._batches_and_heads()
-        batch, heads = map(max, zip(*pairs, strict=True))
+        pairs = given, (offset.size, 1), *self._batches_and_heads()
+        widest_batch, widest_heads = map(max, zip(*pairs, strict=True))
+        batch, heads = batch or widest_batch, heads or widest_heads
         shape = batch, heads, query_length, key_length
         check_query_offset(query_offset, batch)
         self._check(shape)
@@ -311,6 +312,12 @@ BY_POSITION = Window, Chunks, Prefix, Function
 def as_mask(mask: Any) -> Mask:
     if isinstance(mask, Mask):
         return mask
+    if callable(mask):
+        raise TypeError(
+            f"`mask` is the function {getattr(mask, '__name__', describe(mask))}, but must be a "
+            "mask. Call it, as in `jaxflash.masks.causal()`, or give a function of the indices to "
+            "`jaxflash.masks.from_function`."
+        )
     mask = as_array(mask)
     if not _values.is_array(mask) or mask.dtype != bool:
         raise TypeError(

@@ -146,7 +146,7 @@ def _window(size: Any) -> _masks.Mask:
             "both."
         )
     left, right = size if is_pair else (size, size)
-    return _mask_makers.make_window("local_window_size", left, "local_window_size", right)
+    return _mask_makers.make_window(("local_window_size",) * 2, left, right)
 
 
 def _bias(bias: Any, scores: _masks.ScoreShape) -> Any:

@@ -52,6 +52,7 @@ def quantize(
       ([[[448.0, -1.5]]], [[2.0]])
     """
     _checks.check_layout(layout)
+    refuse("cannot be quantized again", x=x)
     _checks.check_floats("x", x)
     if np.ndim(x) < 3:
         raise ValueError(
@@ -89,6 +90,15 @@ def unwrap(heads_first: bool = False, **operands: Any) -> tuple[list[Any], tuple
         for name, x in operands.items()
     ]
     return [values for values, _ in pairs], tuple(scale for _, scale in pairs)
+
+
+def refuse(reason: str, **operands: Any) -> None:
+    """For calls that take no FP8. The checks of plain arrays would suggest a cast, which fails."""
+    for name, x in operands.items():
+        if isinstance(x, Quantized):
+            raise TypeError(
+                f"`{name}` is a `Quantized`, but {reason}. Pass the array that it was made from."
+            )
 
 
 def _check(name: str, x: Quantized, head_axis: int) -> Quantized:

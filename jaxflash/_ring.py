@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxflash import _checks, _masks, _options, _ring_schedule, _sharding, _values
+from jaxflash import _checks, _masks, _options, _quantized, _ring_schedule, _sharding, _values
 from jaxflash._ring_blocks import Keys, Queries, Shared, swap_rows
 from jaxflash._ring_passes import Ring, attend
 from jaxflash._variant import Sizes, Variant, accumulator_dtype
@@ -69,6 +69,7 @@ def ring_attention(
       True
     """
     _checks.check_layout(layout)
+    _quantized.refuse("`ring_attention` takes no FP8", query=query, key=key, value=value)
     sizes = _checks.check_padded(layout, query, key, value)
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     devices = _count_devices(axis_name, axes)

@@ -108,12 +108,13 @@ def varlen_attention(
 def _check_mask(mask: Any) -> None:
     if mask is None:
         return
-    for part in mask._leaves() if isinstance(mask, _masks.Mask) else [mask]:
+    for part in _masks.as_mask(mask)._leaves():
         if not isinstance(part, _masks.BY_POSITION):
+            shown = _values.describe(part.values if isinstance(part, _masks.Dense) else part)
             raise TypeError(
-                f"`mask` holds {_values.describe(part)}, but with packed tokens it must be built "
-                "from `causal`, `window`, `chunks`, `prefix` and `from_function`. For other masks, "
-                "use `dot_product_attention` with `segment_ids`."
+                f"`mask` holds {shown}, but with packed tokens it must be built from `causal`, "
+                "`window`, `chunks`, `prefix` and `from_function`. For other masks, use "
+                "`dot_product_attention` with `segment_ids`."
             )
 
 

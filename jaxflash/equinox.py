@@ -140,6 +140,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
             heads = _process(process_heads, heads)
         dtype = jnp.result_type(*heads)
         queries, keys, values = (x.astype(dtype) for x in heads)
+        mask = _values.as_array(mask)
         attended = dot_product_attention(
             queries,
             keys,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash import _checks, _sharding, _values
+from jaxflash import _checks, _quantized, _sharding, _values
 from jaxflash._attention import dot_product_attention
 from jaxflash._masks import Mask
 
@@ -77,6 +77,7 @@ def attention_fn(
         attn_weights_value_einsum=attn_weights_value_einsum,
     )
     _checks.check_flags(is_causal=is_causal, broadcast_dropout=broadcast_dropout)
+    _quantized.refuse("`attention_fn` takes no FP8", query=query, key=key, value=value)
     if dtype is None:
         dtype = jnp.result_type(query, key, value, float)
     operands = [jnp.asarray(x, dtype) for x in (query, key, value)]

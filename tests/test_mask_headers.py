@@ -192,8 +192,8 @@ def check_pattern(build, mask, expected, offset=0, exact_on=True, first_new=None
 def test_diagonals(build, sides, offsets):
     left, right = (np.inf if side is None else side for side in sides)
     distance = KEY - QUERY - per_example(offsets)
-    # A window stays out of the band only as one side of a union.
-    mask = masks.window(*sides) | masks.prefix(0)
+    # A window stays out of the band only as one side of a union. Only arrays may empty it.
+    mask = masks.window(*(x if x is None else np.array(x) for x in sides)) | masks.prefix(0)
     check_pattern(build, mask, (-left <= distance) & (distance <= right), offsets)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate
 from reference import random_array, random_problem
+from test_errors import trace, trace_packed
 
 import jaxflash
 from jaxflash import masks
@@ -67,6 +68,36 @@ def test_the_most_parts_that_one_call_takes():
 def test_to_dense_is_square_by_default():
     dense = (masks.window(1, 0) | masks.prefix(1)).to_dense(4)
     assert dense.tolist() == [[[[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 1, 1]]]]
+
+
+def test_to_dense_refuses_a_batch_or_heads_that_the_mask_does_not_fit():
+    with pytest.raises(ValueError, match=r"`lengths` has shape \(3,\).* = \(2,\)"):
+        masks.prefix([1, 2, 3]).to_dense(4, batch=2)
+    with pytest.raises(ValueError, match=r"`layout` has shape \(3, 1, 1\).* = \(1, 2, 1, 1\)"):
+        masks.blocks(np.ones((3, 1, 1), bool), 4).to_dense(4, heads=2)
+
+
+def test_lists_of_ids_are_a_pair_in_a_tuple_and_rows_in_a_list():
+    first, second = [0, 1], [1, 1]
+    assert masks.segments((first, second)).to_dense(2).tolist() == [[[[0, 0], [1, 1]]]]
+    assert masks.segments([first, second]).to_dense(2).shape == (2, 1, 2, 2)
+
+
+@pytest.mark.parametrize("size", [-1, (-1, -1), [-1, 0], np.array([2, -3])], ids=str)
+def test_a_window_that_is_known_to_be_empty_is_refused(size):
+    """-1 is how FlashAttention leaves a side open."""
+    left, right = np.broadcast_to(size, 2)
+    message = rf", \({left}, {right}\), hides every key.*pass None"
+    with pytest.raises(ValueError, match=f"`local_window_size`{message}"):
+        trace(local_window_size=size)
+    with pytest.raises(ValueError, match=f"`left` and `right`{message}"):
+        masks.window(left, right)
+
+
+@pytest.mark.parametrize("call", [trace, trace_packed])
+def test_a_function_in_place_of_a_mask_is_refused(call):
+    with pytest.raises(TypeError, match=r"`mask` is the function causal.*Call it.*from_function"):
+        call(mask=masks.causal)
 
 
 @pytest.mark.parametrize("combine", [operator.and_, operator.or_])

@@ -69,10 +69,10 @@ def test_query_lengths_alone_cut_the_queries(backend):
 
 @pytest.mark.parametrize(
     "window",
-    [0, (1, 0), (0, 1), (127, 0), (128, 0), (-3, 130), (130, -3), (-1, 0), (None, None), 2**40],
+    [0, (1, 0), (0, 1), (127, 0), (128, 0), (-3, 130), (130, -3), (None, None), 2**40],
     ids=str,
 )
-def test_narrow_shifted_empty_and_endless_windows(backend, window):
+def test_narrow_shifted_and_endless_windows(backend, window):
     assert_accurate(random_problem(1, 400, 2, 64, key_length=330, local_window_size=window))
 
 
@@ -127,7 +127,9 @@ def test_windows_at_extreme_offsets(backend, mask):
     assert_accurate(random_problem(8, 130, 1, 64, key_length=150, mask=mask, query_offset=offsets))
 
 
-@pytest.mark.parametrize("sides", [(INT32.max, INT32.max), (INT32.min, 5), (5, INT32.min)], ids=str)
+@pytest.mark.parametrize(
+    "sides", [(INT32.max, INT32.max), (INT32.min, 5), (5, INT32.min), (-1, 0)], ids=str
+)
 def test_traced_window_sides_at_their_extremes(backend, sides):
     window = tuple(np.array(side, np.int32) for side in sides)
     offsets = np.array([-1000, 0, 1000])

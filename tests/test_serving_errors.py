@@ -44,6 +44,10 @@ def ring(**arguments):
     return trace_call(jaxflash.ring_attention, DENSE | {"axis_name": "x"} | arguments)
 
 
+def flax(**arguments):
+    return trace_call(jaxflash.flax.attention_fn, DENSE | arguments)
+
+
 def scaled(*shape, dtype=FP8):
     return Quantized(np.zeros((2, 9, 3, 16), dtype), np.ones(shape, np.float32))
 
@@ -85,6 +89,10 @@ WRONG_TYPES = {
     "wide_value": (dense, {"value": array(2, 9, 3, 16)}, "`value`", "bfloat16", "quantize(value)"),
     "wide_values": (dense, {"key": scaled(3, 1, dtype="f4")}, "`key`", "float32", "quantize"),
     "ring": (ring, {}, "`query`", "float8_e4m3fn", "astype"),
+    "quantized_ring": (ring, {"key": scaled(3, 1)}, "`key` is a `Quantized`", "made from"),
+    "quantized_flax": (flax, {"key": scaled(3, 1)}, "`key` is a `Quantized`", "made from"),
+    "quantized_tokens": (write, {"new": scaled(3, 1)}, "`new` is a `Quantized`", "made from"),
+    "quantized_twice": (quantize, {"x": scaled(3, 1)}, "`x` is a `Quantized`", "made from"),
     "integers": (quantize, {"x": integers(9, 3, 16)}, "`x`", "int32", "Convert"),
 }
 

@@ -1,5 +1,6 @@
 """Traces a user's function on scalars, and checks what it returns."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,12 @@ from jaxflash._functions.translate import Translator
 from jaxflash._values import describe, is_array, is_real
 
 _INDICES = dict.fromkeys(ARGUMENTS[1:], "int32")
+_MASK_PARAMETERS = "batch", "head", "q_index", "kv_index"
 
 
 def score_function(function: Any, dtype: np.dtype) -> Traced:
     """`dtype` is that of the scores."""
-    _check_callable("score_mod", function, "score, batch, head, q_index, kv_index")
+    _check_callable("score_mod", function, ("score", *_MASK_PARAMETERS))
 
     def checked(*arguments: jax.Array) -> jax.Array:
         result = function(*arguments)
@@ -32,7 +34,7 @@ def score_function(function: Any, dtype: np.dtype) -> Traced:
 
 
 def mask_function(function: Any) -> Traced:
-    _check_callable("function", function, "batch, head, q_index, kv_index")
+    _check_callable("function", function, _MASK_PARAMETERS)
 
     def checked(*arguments: jax.Array) -> Any:
         result = function(*arguments)
@@ -47,12 +49,22 @@ def mask_function(function: Any) -> Traced:
     return _trace("The mask's `function`", checked, _INDICES)
 
 
-def _check_callable(name: str, function: Any, parameters: str) -> None:
+def _check_callable(name: str, function: Any, parameters: tuple[str, ...]) -> None:
+    remedy = f"Pass one that takes ({', '.join(parameters)})."
     if not callable(function):
+        raise TypeError(f"`{name}` is {describe(function)}, but must be a function. {remedy}")
+    try:
+        # A wrapper may take other arguments than the function that it wraps.
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # some built-in functions have none
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
         raise TypeError(
-            f"`{name}` is {describe(function)}, but must be a function. Pass one that takes "
-            f"({parameters})."
-        )
+            f"`{name}` takes ({', '.join(signature.parameters)}), but is called with "
+            f"{len(parameters)} positional arguments. {remedy}"
+        ) from None
 
 
 def _trace(subject: str, function: Callable[..., Any], dtypes: dict[str, str]) -> Traced:
