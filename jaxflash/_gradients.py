@@ -53,9 +53,13 @@ def _forward(variant: Variant, primals: Any) -> tuple[Any, Any]:
 
 def _backward(variant: Variant, saved: Any, cotangents: Any) -> tuple[Operands]:
     operands, out, stats, needs = saved
+    return (pull_back(operands, outcome_of(out, stats, *cotangents), variant, needs),)
+
+
+def outcome_of(out: jax.Array, stats: jax.Array, *cotangents: Any) -> Outcome:
+    """The cotangents are of the output and of the log-sum-exp. Each may be None, or a zero."""
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-    outcome = Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
-    return (pull_back(operands, outcome, variant, needs),)
+    return Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
 
 
 def pull_back(operands: Operands, outcome: Outcome, variant: Variant, needs: Needs) -> Operands:

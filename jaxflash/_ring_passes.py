@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxflash import _gradients, _primitives
 from jaxflash._operands import Outcome, Wanted
@@ -104,7 +103,7 @@ def _forward(ring: Ring, *primals: Any) -> tuple[Any, Any]:
     operands = jax.tree.map(lambda primal: primal.value, primals)
     moves = jax.tree.map(lambda primal: primal.perturbed, primals[-1])
     needs = _Needs(moves.scale, bool(moves.slopes), bool(moves.sinks))
-    results = _outputs_and_stats(ring, *operands)
+    results = [_gradients.name_results(*x) for x in _outputs_and_stats(ring, *operands)]
     return _with_log_sum_exp(results), (operands, results, needs)
 
 
@@ -149,10 +148,7 @@ def _backward(ring: Ring, saved: Any, cotangents: Any) -> tuple[Any, Any, Any]:
     operands, results, needs = saved
     queries, _, shared = operands
     schedule, dtype = ring.schedule, queries[0].query.dtype
-    outcomes = []
-    for (out, stats), pair in zip(results, cotangents, strict=True):
-        d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in pair)
-        outcomes.append(Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse))
+    outcomes = [_gradients.outcome_of(*x, *d_x) for x, d_x in zip(results, cotangents, strict=True)]
     sums = _gradient_sums(ring, operands, outcomes, needs.slopes)
 
     d_queries = [Queries((dq * shared.scale).astype(dtype), None) for dq in sums.queries]

@@ -11,12 +11,11 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from jaxflash import _gradients, _primitives, _sharding
-from jaxflash._operands import Operands, Outcome, Wanted
+from jaxflash._operands import Operands, Wanted
 from jaxflash._tiled import passes
 from jaxflash._variant import Variant
 
@@ -92,7 +91,7 @@ def _transpose(cotangents: Any, *leaves: Any, tree: Any, variant: Variant) -> li
     d_out, d_stats = _nonzero(cotangents)
     # Of the stats, only the log of the sum has a tangent.
     d_lse = None if d_stats is None else d_stats[..., 1]
-    outcome = Outcome(out, stats, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
+    outcome = _gradients.outcome_of(out, stats, d_out, d_lse)
     asked = jax.tree.map(ad.is_undefined_primal, tangents, is_leaf=ad.is_undefined_primal)
     gradients = _gradients.pull_back(operands, outcome, variant, _gradients.Needs.of(asked.sides))
     pairs = zip(_aligned(operands, asked), _aligned(operands, gradients), strict=True)

@@ -217,6 +217,16 @@ def loops(**options):
     return [x for x in equations(training_step(**options).jaxpr) if x.primitive.name == "scan"]
 
 
+@pytest.mark.parametrize(("names", "trips"), [(("jaxflash_output", "jaxflash_stats"), 2), ((), 3)])
+def test_a_checkpoint_policy_spares_the_second_forward_trip(names, trips):
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*names))
+    def loss(x):
+        return over_mesh(mesh_of(ring=4))(query=x, key=x, value=x).sum()
+
+    jaxpr = jax.make_jaxpr(jax.value_and_grad(loss))(np.zeros((1, 8, 1, 8), np.float32))
+    assert sum(x.primitive.name == "scan" for x in equations(jaxpr)) == trips
+
+
 def test_within_a_step_transfers_and_kernels_do_not_wait_for_each_other():
     forward, backward = loops(is_causal=True)
     for loop, transfers in ((forward, 4), (backward, 8)):
