@@ -47,7 +47,7 @@ def test_a_mask_function_is_checked_when_it_is_given():
     ("score_mod", "message"),
     [
         (3.0, "`score_mod` is 3.0, but must be a function"),
-        (lambda s, q, k: s, r"`score_mod` takes \(s, q, k\).*\(score, batch, head, q_index, kv_"),
+        (lambda s, q, k: s, r"`score_mod` must take \(score, batch, head, q_index, kv_index\)"),
         (lambda s, b, h, q, k: q > k, "returned an array of bool.*from_function"),
         (lambda s, b, h, q, k: s + table()[h], r"returned an array of float32 with shape \(40,\)"),
         (lambda s, b, h, q, k: None, "returned None"),
@@ -65,7 +65,7 @@ def test_bad_masks():
         masks.from_function(lambda b, h, q, k: q - k)
     with pytest.raises(TypeError, match=r"`function` is None.*\(batch, head, q_index, kv_index\)"):
         masks.from_function(None)
-    with pytest.raises(TypeError, match=r"`function` takes \(q, k\).*\(batch, head, q_index, kv_"):
+    with pytest.raises(TypeError, match=r"`function` must take \(batch, head, q_index, kv_index\)"):
         masks.from_function(lambda q, k: q >= k)
     by_head = masks.causal() | masks.from_function(lambda b, h, q, k: k < h)
     for method in (by_head.classify, by_head.to_dense):

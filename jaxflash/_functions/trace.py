@@ -1,6 +1,5 @@
 """Traces a user's function on scalars, and checks what it returns."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +13,13 @@ from jaxflash._functions.translate import Translator
 from jaxflash._values import describe, is_array, is_real
 
 _INDICES = dict.fromkeys(ARGUMENTS[1:], "int32")
-_MASK_PARAMETERS = "batch", "head", "q_index", "kv_index"
+_MASK_PARAMETERS = "batch, head, q_index, kv_index"
+_SCORE_PARAMETERS = f"score, {_MASK_PARAMETERS}"
 
 
 def score_function(function: Any, dtype: np.dtype) -> Traced:
     """`dtype` is that of the scores."""
-    _check_callable("score_mod", function, ("score", *_MASK_PARAMETERS))
+    _check_callable("score_mod", function, _SCORE_PARAMETERS)
 
     def checked(*arguments: jax.Array) -> jax.Array:
         result = function(*arguments)
@@ -49,31 +49,22 @@ def mask_function(function: Any) -> Traced:
     return _trace("The mask's `function`", checked, _INDICES)
 
 
-def _check_callable(name: str, function: Any, parameters: tuple[str, ...]) -> None:
-    remedy = f"Pass one that takes ({', '.join(parameters)})."
+def _check_callable(name: str, function: Any, parameters: str) -> None:
     if not callable(function):
-        raise TypeError(f"`{name}` is {describe(function)}, but must be a function. {remedy}")
-    try:
-        # A wrapper may take other arguments than the function that it wraps.
-        signature = inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):  # some built-in functions have none
-        return
-    try:
-        signature.bind(*parameters)
-    except TypeError:
         raise TypeError(
-            f"`{name}` takes ({', '.join(signature.parameters)}), but is called with "
-            f"{len(parameters)} positional arguments. {remedy}"
-        ) from None
+            f"`{name}` is {describe(function)}, but must be a function. Pass one that takes "
+            f"({parameters})."
+        )
 
 
 def _trace(subject: str, function: Callable[..., Any], dtypes: dict[str, str]) -> Traced:
     try:
         closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), x) for x in dtypes.values()))
     except Exception as error:
+        parameters = _SCORE_PARAMETERS if "score" in dtypes else _MASK_PARAMETERS
         error.add_note(
-            f"{subject} is traced, with scalars for its arguments. Use `jnp.where`, & and | in "
-            "place of `if`, `and` and `or`. Arrays that it indexes must be JAX arrays, and "
+            f"{subject} must take ({parameters}), which are traced scalars. Use `jnp.where`, & and "
+            "| in place of `if`, `and` and `or`. Arrays that it indexes must be JAX arrays, and "
             "replicated along explicit mesh axes."
         )
         raise
