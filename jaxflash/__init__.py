@@ -1,11 +1,11 @@
 """Exact, fused attention for JAX."""
 
-import importlib
-import pkgutil
-import typing
+import importlib as _importlib
+import pkgutil as _pkgutil
+import typing as _typing
 
 # Python started in a checkout finds these sources first, and the extension in the installed copy.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 # These register what an exported program needs, which may run with no call to a function below.
 from jaxflash import _cpu  # noqa: F401
@@ -26,7 +26,7 @@ __all__ = [
     "write_pages",
 ]
 
-if typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from jaxflash import equinox as equinox
     from jaxflash import flax as flax
     from jaxflash import masks
@@ -46,13 +46,13 @@ else:
         "write_pages": "_cache",
     }
 
-    def __getattr__(name: str) -> typing.Any:
+    def __getattr__(name: str) -> _typing.Any:
         """Imports on first use, which keeps `import jaxflash` quick and the frameworks optional."""
         if name in ("equinox", "flax", "masks"):
-            return importlib.import_module(f"{__name__}.{name}")
+            return _importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -72,6 +72,7 @@ import jaxflash
 from jaxflash import *
 assert not {"flax", "equinox"} & set(sys.modules)
 assert not hasattr(jaxflash, "keras")
+assert [x for x in dir(jaxflash) if x[0] != "_"] == sorted(jaxflash.__all__)
 assert callable(jaxflash.flax.attention_fn) and "equinox" not in sys.modules
 assert callable(jaxflash.equinox.MultiheadAttention)
 """
