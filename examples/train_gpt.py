@@ -146,16 +146,16 @@ def parse_options(arguments: Sequence[str] | None, on_gpu: bool) -> argparse.Nam
     option("attention", "whose attention to use", "jaxflash", choices=ATTENTIONS)
     for name, (meaning, cpu_size, gpu_size) in SIZES.items():
         option(name, meaning, gpu_size if on_gpu else cpu_size, type=positive_integer)
-    dtypes = ["bfloat16"] if on_gpu else ["float32", "bfloat16"]
-    option("dtype", "of the products", dtypes[0], choices=dtypes)
+    dtypes = ["float32", "bfloat16"]
+    option("dtype", "of the products", "bfloat16" if on_gpu else "float32", choices=dtypes)
     option("learning-rate", "at its peak", 5e-4 if on_gpu else 2e-3, type=float)
     option("seed", "of the weights, the batches and the sample", 0, type=int)
     option("report-every", "steps between lines of progress", 20, type=positive_integer)
     option("sample", "bytes to generate at the end; 0 for none", 300, type=int)
 
     options = parser.parse_args(arguments)
-    if options.head_size % 2 or options.head_size > 256:
-        parser.error(f"--head-size must be even and at most 256, not {options.head_size}")
+    if options.head_size % 2 or options.head_size > 576:
+        parser.error(f"--head-size must be even and at most 576, not {options.head_size}")
     if not options.learning_rate > 0:
         parser.error(f"--learning-rate must be above 0, not {options.learning_rate}")
     if options.seed < 0:
