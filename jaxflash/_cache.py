@@ -144,9 +144,7 @@ def _owners(new: jax.Array, offsets: jax.Array | None) -> tuple[jax.Array, jax.A
     if offsets is None:
         sequences, places = jnp.indices(new.shape[:2], jnp.int32)
         return sequences, places
-    starts, rows = (
-        _sequences.packed(len(new), offsets).starts,
-        jnp.arange(len(new), dtype=jnp.int32),
-    )
+    starts = _sequences.packed(len(new), offsets).starts
+    rows = jnp.arange(len(new), dtype=jnp.int32)
     owners = jnp.searchsorted(starts, rows, side="right") - 1
     return owners - 1, rows - starts[owners]

@@ -48,7 +48,10 @@ def _partition(sizes: Sizes, variant: Variant, devices: int) -> Partition:
 
 
 def _limit_sharing(x: jax.Array, examples: tuple[int, ...]) -> jax.Array:
-    """Copies `x` along the axes before its last two runs of own axes. That takes nested vmaps."""
+    """Copies `x` along leading axes until side.h's Sharing can describe it.
+
+    That allows two runs of axes that are not shared. Only nested vmaps can need more.
+    """
     axes = [axis for axis, size in enumerate(examples) if size > 1]
     runs = itertools.groupby(axes, lambda axis: x.shape[axis] > 1)
     own_starts = [next(run) for is_own, run in runs if is_own]

@@ -33,10 +33,7 @@ class _Call(NamedTuple):
 
 
 def split(
-    mask: Mask | None,
-    offset: jax.Array,
-    first_new: Any = None,
-    examples_and_heads: tuple[int, int] = (1, 1),
+    mask: Mask | None, offset: jax.Array, first_new: Any, examples_and_heads: tuple[int, int]
 ) -> SplitMask:
     """`first_new` is the index of each sequence's first new key, which only pages have."""
     factors = [] if mask is None else _factors(mask)

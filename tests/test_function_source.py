@@ -71,7 +71,7 @@ extern "C" ENTRY void f%d(const void* const* data, const int* sizes, bool* stray
 
 
 def source_of(functions):
-    text = f'#include "{cpp.HEADER}"\nusing namespace jaxflash;\n{HARNESS}'
+    text = f'#include "operations.h"\nusing namespace jaxflash;\n{HARNESS}'
     for number, function in enumerate(functions):
         program = function.program
         if program.nodes[program.result].is_float:
@@ -220,7 +220,6 @@ def assert_like_jax(run_cpp, factories, table, scores, indices, tolerance):
     for number, x in enumerate(wanted):
         np.testing.assert_allclose(found[number], x, **tolerance, err_msg=f"C++ {number}")
         np.testing.assert_allclose(programs[number], x[:, 0], **tolerance, err_msg=f"JAX {number}")
-    return functions
 
 
 def test_each_real_function_and_its_slope(run_cpp):
@@ -317,7 +316,7 @@ def test_every_operation_compiles_for_a_gpu(cuda_version):
     table = jnp.ones(3)
     functions = [trace.score_function(everything, FLOAT32)]
     functions.append(trace.mask_function(lambda b, h, q, k: jnp.tanh(jnp.log2(q / k) * 3) > 0.3))
-    headers = {name: (KERNELS / name).read_text() for name in ("portable.h", cpp.HEADER)}
+    headers = {name: (KERNELS / name).read_text() for name in ("portable.h", "operations.h")}
     flags = [*build.flags("sm_90"), "-DENTRY=__global__"]
     assert "warning" not in compiler.compile(source_of(functions), headers, flags).log
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_jaxflash
+from accuracy import assert_accurate, make_step, run_jaxflash
+from compiling import quick_jit
 from reference import random_problem
 
 import jaxflash
@@ -16,9 +17,11 @@ INT32 = np.iinfo(np.int32)
 
 
 @pytest.mark.parametrize("length", [64, 192, 193])
-def test_padding_of_a_tile_does_not_outweigh_very_negative_logits(backend, length):
+@pytest.mark.parametrize("has_mask", [False, True], ids=["no_mask", "mask_of_all_true"])
+def test_padding_of_a_tile_does_not_outweigh_very_negative_logits(backend, length, has_mask):
     """Logits are near -128, so a padded key's logit of 0 would overflow the exponential."""
-    problem = random_problem(1, length, 1, 64)
+    mask = np.ones((length, length), bool) if has_mask else None
+    problem = random_problem(1, length, 1, 64, mask=mask)
     key = (0.1 * problem.key.astype(np.float32) - 4).astype(jnp.bfloat16)
     assert_accurate(replace(problem, query=np.full_like(problem.query, 4), key=key))
 
@@ -100,7 +103,9 @@ def test_lengths_that_are_no_multiple_of_a_tile(
     backend, query_length, key_length, heads, is_causal
 ):
     problem = random_problem(1, query_length, heads, 16, key_length=key_length, is_causal=is_causal)
-    first, second = assert_accurate(problem), run_jaxflash(problem)
+    step, arguments = make_step(problem)
+    first, second = jax.device_get([*map(quick_jit(step), [arguments] * 2)])
+    assert_accurate(problem, first)
     np.testing.assert_array_equal(first["output"], second["output"])
 
 

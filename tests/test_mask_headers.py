@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from jaxflash import _masks, _patterns, masks
+from jaxflash._checks import MAX_LENGTH
 from jaxflash._values import MAX_SHIFT
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 KERNELS = Path(__file__).parents[1] / "csrc" / "kernels"
-MAX_LENGTH = 2**30 - 2**10
 
 BAND_WRAPPER = """
 #include "band.h"
@@ -166,7 +166,7 @@ def check_pattern(build, mask, expected, offset=0, exact_on=True, first_new=None
     nodes = []
 
     def lay_out(mask, offset):
-        _, own_nodes, operands, _ = _patterns.split(mask, offset, first_new)
+        _, own_nodes, operands, _ = _patterns.split(mask, offset, first_new, (BATCH, HEADS))
         nodes.extend(own_nodes)
         return operands
 

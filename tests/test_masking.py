@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import mask_recipes as recipes
 import numpy as np
 import pytest
-from accuracy import assert_accurate, assert_same_bits, make_step, run_jaxflash
+from accuracy import ARRAYS, assert_accurate, assert_same_bits, make_step, run_jaxflash
 from compiling import quick_jit
 from option_draws import Shape, draw_problem, generator, problem_with_every_option, variants
 from reference import random_problem
@@ -23,14 +22,6 @@ def test_a_query_that_sees_no_key(backend, option):
     results = assert_accurate(random_problem(2, 128, 2, 64, **{option: given}))
     assert (results["residual"][0, 5] == -np.inf).all()
     assert not results["output"][0, 5].any() and not results["dq"][0, 5].any()
-
-
-@pytest.mark.parametrize("length", [64, 192, 193])
-def test_a_mask_of_all_true_does_not_reveal_a_tiles_padding(backend, length):
-    """Logits are near -128, so a padded key's logit of 0 would overflow the exponential."""
-    problem = random_problem(1, length, 1, 64, mask=np.ones((length, length), bool))
-    key = (0.1 * problem.key.astype(np.float32) - 4).astype(jnp.bfloat16)
-    assert_accurate(replace(problem, query=np.full_like(problem.query, 4), key=key))
 
 
 @pytest.mark.parametrize("shape", [(4, 1, 1, 32), (4, 1, 32, 1), (4, 1, 1), (32,)], ids=str)
@@ -83,8 +74,7 @@ def test_packed_documents_equal_each_one_alone(backend):
     results = run_jaxflash(problem)
     for example, document in [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]:
         rows = ids[example] == document
-        names = "query", "key", "value", "d_output", "d_residual"
-        alone = {name: getattr(problem, name)[None, example, rows] for name in names}
+        alone = {name: getattr(problem, name)[None, example, rows] for name in ARRAYS}
         own_results = {name: x[None, example, rows] for name, x in results.items()}
         assert_accurate(replace(problem, segment_ids=None, **alone), own_results)
 

@@ -20,6 +20,7 @@ from reference import random_array, random_problem
 import jaxflash
 from examples import ring_attention as example
 from jaxflash import _ring_schedule
+from jaxflash._jit import build
 from jaxflash._variant import Sizes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -287,9 +288,10 @@ def test_schedules_cover_every_visible_score_once_and_neither_start_nor_end_idle
             assert counts[0].any() and counts[-1].any(), case
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="the CUDA handler needs Linux")
 def test_it_lowers_for_cuda(monkeypatch):
     monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+    monkeypatch.setattr(build, "cubin", lambda *_: b"")  # the program is only read
     text = training_step(is_causal=True).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @jaxflash_cuda_launch" in text
     assert "collective_permute" in text

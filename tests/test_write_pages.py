@@ -29,10 +29,9 @@ def written(pages, sequences, start=START):
     pages, page_size = pages.copy(), pages.shape[1]
     for tokens, row, first in zip(sequences, TABLE, start, strict=True):
         for position, token in enumerate(tokens, first):
-            if 0 <= position < len(row) * page_size and 0 <= row[position // page_size] < len(
-                pages
-            ):
-                pages[row[position // page_size], position % page_size] = token
+            column, slot = divmod(position, page_size)
+            if 0 <= column < len(row) and 0 <= row[column] < len(pages):
+                pages[row[column], slot] = token
     return pages
 
 

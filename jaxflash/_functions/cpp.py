@@ -12,8 +12,6 @@ import numpy as np
 from jaxflash._functions.derivatives import differentiate
 from jaxflash._functions.program import ARGUMENTS, MOST_ROUGH_TANH_GAIN, Node, Program
 
-HEADER = "operations.h"
-
 TYPES = {
     "bool": "bool",
     "int8": "op::i8",
@@ -149,13 +147,9 @@ def _method(
 
 def _name(program: Program, index: int) -> str:
     node = program.nodes[index]
-    return (
-        _literal(node)
-        if node.op == "constant"
-        else node.op
-        if node.op in ARGUMENTS
-        else f"v{index}"
-    )
+    if node.op == "constant":
+        return _literal(node)
+    return node.op if node.op in ARGUMENTS else f"v{index}"
 
 
 def _return(program: Program, index: int) -> str:
