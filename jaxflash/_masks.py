@@ -76,7 +76,8 @@ class Mask:
         queries, keys = jnp.arange(query_length)[:, None], jnp.arange(key_length)
         numbers = _per_example(jnp.arange(batch)), jnp.arange(heads)[:, None, None]
         places = Places(*numbers, queries, keys, _per_example(offset))
-        return jnp.broadcast_to(self._visible(places), shape)
+        with jax.numpy_rank_promotion("allow"):  # whatever the caller has set
+            return jnp.broadcast_to(self._visible(places), shape)
 
     def classify(
         self,

@@ -79,7 +79,8 @@ def _quantize(x: jax.Array, head_axis: int) -> Quantized:
 
 def to_fp8(x: jax.Array, scale: ArrayLike) -> jax.Array:
     """Saturates, where a plain cast would give NaN."""
-    return jnp.clip(x.astype(jnp.float32) / scale, -_LARGEST, _LARGEST).astype(FP8)
+    with jax.numpy_rank_promotion("allow"):  # whatever the caller has set
+        return jnp.clip(x.astype(jnp.float32) / scale, -_LARGEST, _LARGEST).astype(FP8)
 
 
 def unwrap(heads_first: bool = False, **operands: Any) -> tuple[list[Any], tuple[Any, ...]]:

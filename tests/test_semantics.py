@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, assert_same_bits, run_jaxflash
+from accuracy import assert_accurate, assert_same_bits, make_step, run_jaxflash
 from fresh_process import run_python
+from option_draws import problem_with_every_option
 from reference import random_problem
 
 import jaxflash
@@ -95,6 +96,21 @@ def test_memory_is_linear_in_length(backend, key_heads):
     allowed = 2 + (4 * key_heads / 8 if key_heads < 8 else 0) + 0.5
     assert scratch_in_query_sizes(4096) <= allowed
     assert scratch_in_query_sizes(131072) <= allowed
+
+
+def test_jax_may_forbid_promotions_of_rank_and_dtype():
+    problem = problem_with_every_option()
+    step, arguments = make_step(replace(problem, implementation="xla"))
+
+    def the_rest(x):
+        mask = jaxflash.masks.from_function(lambda b, h, q, k: k < q).classify(8)
+        pages = jaxflash.write_pages(jaxflash.quantize(x), x, [[0], [1]], 0)
+        attended = jaxflash.paged_attention(x, pages, pages, [[0], [1]], 8, mask=mask)
+        return attended, (mask | jaxflash.masks.causal()).to_dense(8)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        jax.jit(step).lower(arguments)
+        jax.jit(the_rest).lower(problem.query)
 
 
 CHECK_EVERY_DTYPE = """

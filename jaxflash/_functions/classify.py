@@ -26,6 +26,7 @@ def classify(function: Traced, shape: tuple[int, int, int, int]) -> jax.Array:
         visible = evaluate(function.program, own, reader(function.arrays))
         visible = jnp.broadcast_to(visible, tuple(sizes.values()))
         blocks = visible.reshape(batch, heads, BLOCK, cols, BLOCK)
-        return (ANY * blocks.any((2, 4)) + ALL * blocks.all((2, 4))).astype(jnp.uint8)
+        has_any, has_all = (x.astype(jnp.uint8) for x in (blocks.any((2, 4)), blocks.all((2, 4))))
+        return ANY * has_any + ALL * has_all
 
     return jnp.moveaxis(lax.map(classify_row, jnp.arange(rows, dtype=jnp.int32)), 0, 2)

@@ -24,7 +24,8 @@ def map_blocks(
     length, heads, any), whatever the layout of the operands is.
     """
     if operands.query.ndim == 3:
-        return _map_element(function, operands, variant, per_query)
+        with jax.numpy_rank_promotion("allow"):  # whatever the caller has set
+            return _map_element(function, operands, variant, per_query)
     # An operand that the batch shares stays one array.
     batch = operands.query.shape[0]
     axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, operands)
