@@ -34,7 +34,7 @@ def rotate_by_position(x: jax.Array, positions: jax.Array) -> jax.Array:
     half = x.shape[-1] // 2
     angles = positions[:, :, None, None] * 10_000 ** (-jnp.arange(half) / half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = x[..., :half], x[..., half:]
+    first, second = jnp.split(x, 2, axis=-1)  # the gradient of a slice would be padded
     rotated = jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
     return rotated.astype(x.dtype)
 
@@ -50,7 +50,9 @@ class Block(nnx.Module):
         self.heads = options.heads
         self.attention = ATTENTIONS[options.attention]
         self.attention_norm = nnx.RMSNorm(width, dtype=dtype, rngs=rngs)
-        self.to_qkv = linear(width, 3 * width, dtype, rngs)
+        # Rotating queries and keys parts them for free, but values would have to be copied out.
+        self.to_query_and_key = linear(width, 2 * width, dtype, rngs)
+        self.to_value = linear(width, width, dtype, rngs)
         self.from_heads = linear(width, width, dtype, rngs)
         self.mlp_norm = nnx.RMSNorm(width, dtype=dtype, rngs=rngs)
         self.mlp_up = linear(width, 4 * width, dtype, rngs)
@@ -59,8 +61,11 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array | None
     ) -> jax.Array:
-        qkv = self.to_qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        query, key, value = jnp.unstack(qkv, axis=2)
+        normed = self.attention_norm(x)
+        both = self.to_query_and_key(normed).reshape(*x.shape[:2], 2, self.heads, -1)
+        query, key = jnp.unstack(both, axis=2)
+        # Without the barrier, XLA would merge the two projections again.
+        value = self.to_value(jax.lax.optimization_barrier(normed)).reshape(query.shape)
         query, key = rotate_by_position(query, positions), rotate_by_position(key, positions)
         attended = self.attention((query, key, value), segment_ids)
         x = x + self.from_heads(attended.reshape(x.shape))
