@@ -69,7 +69,6 @@ WRONG_VALUES = {
     "head_too_large": (all_operands(2, 9, 6, 577), "`query`", "577", "1 to 576"),
     "head_empty": (all_operands(2, 9, 6, 0), "`query`", "size 0", "1 to 576"),
     "value_too_large": ({"value": array(2, 11, 3, 600)}, "`value`", "600", "1 to 576"),
-    "too_long": (key_and_value(2, 2**30, 3, 16), "`key`", str(2**30), "Split"),
     "unknown_layout": ({"layout": "bhsd"}, "`layout`", "'bhsd'", "'BNTH'"),
     "unknown_alignment": ({"query_offset": "start"}, "`query_offset`", "'start'", "'end'"),
     "offset_per_query": (
@@ -265,6 +264,19 @@ def test_the_call_that_the_cases_change_is_valid():
 @pytest.mark.parametrize("case", WRONG_VALUES)
 def test_wrong_values(case):
     assert_rejected(ValueError, *WRONG_VALUES[case])
+
+
+@pytest.mark.parametrize("name", ["query", "key"])
+@pytest.mark.parametrize(("call", "batch"), [(trace, (2,)), (trace_packed, ())])
+def test_the_longest_length_is_taken_and_the_next_refused(name, call, batch):
+    def of_length(length):
+        shape = *batch, length, 3, 16
+        return key_and_value(*shape) if name == "key" else {"query": array(*shape)}
+
+    longest = 2**30 - 1024
+    call(**of_length(longest))
+    fragments = f"`{name}`", str(longest + 1), str(longest), "Split"
+    assert_rejected(ValueError, of_length(longest + 1), *fragments, call=call)
 
 
 @pytest.mark.parametrize("case", WRONG_TYPES)
