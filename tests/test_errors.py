@@ -279,6 +279,15 @@ def test_the_longest_length_is_taken_and_the_next_refused(name, call, batch):
     assert_rejected(ValueError, of_length(longest + 1), *fragments, call=call)
 
 
+def test_a_function_may_not_read_an_array_of_2_to_the_31_elements():
+    def call(table):
+        return jax.eval_shape(lambda x: trace(score_mod=lambda s, b, h, q, k: s + x[q, k]), table)
+
+    call(array(2**16 - 1, 2**15))
+    fragments = "`score_mod`", "(65536, 32768)", "as `bias`"
+    assert_rejected(ValueError, {"table": array(2**16, 2**15)}, *fragments, call=call)
+
+
 @pytest.mark.parametrize("case", WRONG_TYPES)
 def test_wrong_types(case):
     assert_rejected(TypeError, *WRONG_TYPES[case])
