@@ -1,5 +1,7 @@
 """The `backend` fixture, through which the same cases run on the CPU and on a GPU."""
 
+import faulthandler
+import fcntl
 import functools
 import os
 import sys
@@ -27,8 +29,23 @@ def has_gpu():
         return False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--small", action="store_true", help="shrink the stress tests to suit a CPU")
+
+
+def pytest_configure(config):
+    # JAX keeps the memory that it has taken, so all the huge arrays must be in one process.
+    if config.option.markexpr == "stress" and config.getoption("dist", None) == "load":
+        config.option.dist = "loadfile"
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
+    needs_gpu = item.get_closest_marker("gpu")
+    if item.get_closest_marker("stress"):
+        if "stress" not in item.config.option.markexpr:
+            pytest.skip("runs only with -m stress")
+        needs_gpu = not item.config.option.small
+    if needs_gpu and not has_gpu():
         pytest.skip("needs an NVIDIA GPU from Ampere on")
 
 
@@ -44,3 +61,20 @@ def on_cpu():
     """Keeps a test on the CPU even where there is a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def sized(request):
+    """Picks between a stress test's full size and its small one."""
+    return lambda full, small: small if request.config.option.small else full
+
+
+@pytest.fixture
+def stress(tmp_path_factory):
+    """Ends a process that hangs. Gives a function that waits until it has the card to itself."""
+    with open(tmp_path_factory.getbasetemp().parent / "card.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        # No signal handler runs while JAX waits for a kernel.
+        faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
+        yield lambda: fcntl.flock(lock, fcntl.LOCK_EX)
+        faulthandler.cancel_dump_traceback_later()
