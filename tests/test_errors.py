@@ -69,7 +69,6 @@ WRONG_VALUES = {
     "head_too_large": (all_operands(2, 9, 6, 577), "`query`", "577", "1 to 576"),
     "head_empty": (all_operands(2, 9, 6, 0), "`query`", "size 0", "1 to 576"),
     "value_too_large": ({"value": array(2, 11, 3, 600)}, "`value`", "600", "1 to 576"),
-    "too_long": (key_and_value(2, 2**30, 3, 16), "`key`", str(2**30), "Split"),
     "unknown_layout": ({"layout": "bhsd"}, "`layout`", "'bhsd'", "'BNTH'"),
     "unknown_alignment": ({"query_offset": "start"}, "`query_offset`", "'start'", "'end'"),
     "offset_per_query": (
@@ -265,6 +264,28 @@ def test_the_call_that_the_cases_change_is_valid():
 @pytest.mark.parametrize("case", WRONG_VALUES)
 def test_wrong_values(case):
     assert_rejected(ValueError, *WRONG_VALUES[case])
+
+
+@pytest.mark.parametrize("name", ["query", "key"])
+@pytest.mark.parametrize(("call", "batch"), [(trace, (2,)), (trace_packed, ())])
+def test_the_longest_length_is_taken_and_the_next_refused(name, call, batch):
+    def of_length(length):
+        shape = *batch, length, 3, 16
+        return key_and_value(*shape) if name == "key" else {"query": array(*shape)}
+
+    longest = 2**30 - 1024
+    call(**of_length(longest))
+    fragments = f"`{name}`", str(longest + 1), str(longest), "Split"
+    assert_rejected(ValueError, of_length(longest + 1), *fragments, call=call)
+
+
+def test_a_function_may_not_read_an_array_of_2_to_the_31_elements():
+    def call(table):
+        return jax.eval_shape(lambda x: trace(score_mod=lambda s, b, h, q, k: s + x[q, k]), table)
+
+    call(array(2**16 - 1, 2**15))
+    fragments = "`score_mod`", "(65536, 32768)", "as `bias`"
+    assert_rejected(ValueError, {"table": array(2**16, 2**15)}, *fragments, call=call)
 
 
 @pytest.mark.parametrize("case", WRONG_TYPES)
