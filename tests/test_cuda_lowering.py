@@ -17,8 +17,8 @@ from jaxflash._jit import build, cache, nvrtc, source
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
 
 TINY_KERNEL = source.Kernel(
-    header="backward_finish.cuh",
-    function="backward_finish",
+    header="sm80/backward_finish.cuh",
+    function="sm80::backward_finish",
     params_type="FinishParams",
     config={"kThreads": 32},
 )

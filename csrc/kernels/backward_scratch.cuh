@@ -26,42 +26,7 @@ struct QueryTileScratch {
   JF_INLINE Terms* terms() const { return static_cast<Terms*>(scratch.row_terms) + index; }
   JF_INLINE u32* turn() const { return scratch.dq_turns + index; }
   JF_INLINE float* slope_sums() const { return scratch.slope_sums + i64(index) * kSlopeSums; }
-
-  // dq is summed transposed and in register order, 16 channels by 8 queries at a time. There the
-  // four floats of a lane lie side by side if one instruction can add them, and 32 apart if not.
-  // Every access is then contiguous.
-  JF_INLINE float* sums(int first_channel = 0, int first_query = 0) const {
-    const int offset = first_channel * Config::kSlotRows + 16 * first_query;
-    return scratch.dq_sums + i64(index) * kSumFloats + offset;
-  }
-
-  // The fragment's rows are channels and its columns are queries.
-  template <int kCols>
-  JF_INLINE void add(const Fragment<kCols>& dq, int first_channel, int first_query) const {
-    float* const start = sums(first_channel, first_query);
-    JF_UNROLL for (int i = 0; i < dq.kSize; i += Config::kAddsVectors ? 4 : 1) {
-      if constexpr (Config::kAddsVectors) {
-        add_to_global(reinterpret_cast<float4*>(start) + 8 * i + lane_index(),
-                      {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
-      } else {
-        atomicAdd(start + 32 * i + lane_index(), dq[i]);
-      }
-    }
-  }
-
-  JF_INLINE Fragment<Config::kSlotRows> read(int first_channel) const {
-    const float* const start = sums(first_channel);
-    Fragment<Config::kSlotRows> dq;
-    JF_UNROLL for (int i = 0; i < dq.kSize; i += Config::kAddsVectors ? 4 : 1) {
-      if constexpr (Config::kAddsVectors) {
-        const float4 four = __ldg(reinterpret_cast<const float4*>(start) + 8 * i + lane_index());
-        dq[i] = four.x, dq[i + 1] = four.y, dq[i + 2] = four.z, dq[i + 3] = four.w;
-      } else {
-        dq[i] = __ldg(start + 32 * i + lane_index());
-      }
-    }
-    return dq;
-  }
+  JF_INLINE float* sums() const { return scratch.dq_sums + i64(index) * kSumFloats; }
 
   JF_INLINE void add_slope_sum(float sum, int warp) const {
     if (lane_index() == 0) atomicAdd(slope_sums() + warp, sum);

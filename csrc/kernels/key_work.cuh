@@ -1,5 +1,5 @@
 // A work item of the kernels that keep a tile of keys while queries go by: those of all the heads
-// that share the keys, or of one part of them.
+// that share the keys, or one part of them.
 #pragma once
 
 #include "backward_scratch.cuh"
@@ -22,28 +22,33 @@ struct KeyWork {
   template <class Params>
   static JF_INLINE WorkOrder order(const Params& params, u32 resident_blocks) {
     const Problem& problem = params.problem;
-    return {u32(problem.batch * problem.kv_heads * params.group_splits), KeySlots{problem}.count(),
-            resident_blocks, u32(params.section)};
+    return {u32(problem.batch * problem.kv_heads * params.group_splits * params.query_splits),
+            KeySlots{problem}.count(), resident_blocks, u32(params.section)};
   }
 
   // Returns false for an unused slot.
   template <class Params>
   JF_INLINE bool describe(const Params& params, WorkItem item) {
     const Problem& problem = params.problem;
-    const u32 parts = problem.kv_heads * params.group_splits, part_heads = problem.heads / parts;
+    const u32 head_parts = problem.kv_heads * params.group_splits;
+    const u32 parts = head_parts * params.query_splits, part_heads = problem.heads / head_parts;
     const KeySlots slots = {problem};
     batch = item.head / parts;
     part = item.head % parts;
-    kv_head = u32(part) / params.group_splits;
-    first_head = part * part_heads;
+    const u32 head_part = u32(part) / params.query_splits;
+    kv_head = head_part / params.group_splits;
+    first_head = head_part * part_heads;
     const SlotOwner owner = slots.owner(batch, item.rank);
     if (!slots.is_used(owner)) return false;
     key_tile = owner.tile;
     example.template load<Config>(problem, owner.example);
     first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(batch, owner.example);
     const Span keys = {first_key(), first_key() + Config::kTileKv};
-    query_tiles.start(example.sequence.band.queries_for(keys).tiles(kTileQ), params.by_keys,
-                      owner.example, first_head, part_heads, item.rank);
+    const int each = u32(problem.query_rows - 1) / kTileQ / params.query_splits + 1;
+    const int first = u32(part) % params.query_splits * each;
+    const Span tiles = example.sequence.band.queries_for(keys).tiles(kTileQ);
+    query_tiles.start(tiles.overlap({first, first + each}), params.by_keys, owner.example,
+                      first_head, part_heads, item.rank);
     return true;
   }
 

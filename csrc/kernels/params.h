@@ -106,7 +106,9 @@ struct PrepareParams {
   Tensor out, d_out;
   const RowStats* stats;
   const float* d_lse;  // (batch, heads, query rows), or null
+  Tensor dq;
   BackwardScratch scratch;
+  Side by_keys;
   Problem problem;
 };
 
@@ -118,6 +120,7 @@ struct BackwardParamsOf {
   void* array_sums[kMaxArrays];  // zeroed; see array_gradients.cuh
   Side by_keys;
   int group_splits;  // parts into which the query heads of one key head are divided
+  int query_splits;  // and into which each head's queries are
   int section;       // see WorkOrder
   Problem problem;
 };

@@ -24,6 +24,15 @@ JF_INLINE float fast_exp2(float x) {
   return x;
 }
 
+JF_INLINE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+JF_INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 JF_INLINE int lane_index() { return threadIdx.x % 32; }
 // The same, for warps with few registers. Nothing that depends on it is kept across a loop.
 JF_INLINE int fresh_lane_index() {
@@ -85,6 +94,14 @@ JF_INLINE u32 transpose_matrix(u32 matrix) {
   return matrix;
 }
 
+// Left to itself, the compiler splits some of these stores into four.
+JF_INLINE void store_to_global(void* address, uint4 x, bool condition = true) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(
+          address),
+      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int(condition)));
+}
+
 JF_INLINE void add_to_global(float2* address, float2 x) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x.x), "f"(x.y)
                : "memory");
@@ -94,6 +111,12 @@ JF_INLINE void add_to_global(float4* address, float4 x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x.x), "f"(x.y),
                "f"(x.z), "f"(x.w)
                : "memory");
+}
+
+JF_INLINE u32 load_relaxed(const u32* address) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
 }
 
 JF_INLINE u32 load_acquire(const u32* address) {

@@ -22,6 +22,7 @@ struct OnlineSoftmax {
   // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
   // them within FP8's range, or else within float16's.
   static constexpr int kLift = sizeof(Element) == 1 ? 7 : 0;
+  static constexpr int kDrop = 0;
   static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f;
 
   PerRow max = kLowest;  // a finite start keeps max - max at zero for a row that has seen no key
@@ -61,8 +62,9 @@ struct OnlineSoftmax {
       const float weight = fast_exp2((max[r] - top) * kLog2E) * (1.f / (1 << kLift));
       const float total =
           sum_over_row(sum[r] + settled[r]) * weight + fast_exp2((own_sink - top) * kLog2E);
-      normalisers[r] = total == 0.f ? 0.f : __fdividef(weight, total);
-      if (lane_index() % 4 == 0 && stats.has(row)) *stats.at(row, 0) = {top, __log2f(total) * kLn2};
+      normalisers[r] = total == 0.f ? 0.f : weight * fast_reciprocal(total);
+      if (lane_index() % 4 == 0 && stats.has(row))
+        *stats.at(row, 0) = {top, fast_log2(total) * kLn2};
     }
     return normalisers;
   }
@@ -131,12 +133,19 @@ struct OnlineSoftmax {
 
   template <int kCols>
   JF_INLINE void exponentiate(Fragment<kCols>& products, Exponent exponent) {
+    PerRow own = -0.f;  // a long row's sum would drop single terms
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
       const int r = products.half(i);
       products[i] = fast_exp2(fmaf(products[i], exponent.slope[r], -exponent.offset[r]));
-      if (kAddsUp) sum[r] += products[i];
+      own[r] += products[i];
     }
+    if (kAddsUp) sum[0] += own[0], sum[1] += own[1];
   }
+};
+
+// The key tiles that meet a tile of queries.
+struct Visitors {
+  int first, last, count;
 };
 
 // What the backward pass needs to know about a tile of queries.
@@ -148,6 +157,7 @@ struct alignas(16) RowTerms {
   float minus_delta[kQueries];  // delta = sum(d_out * out) - d_lse
   float max[kQueries];
   int has_large_scores;
+  Visitors visitors;
 };
 
 // The terms of a fragment whose rows are queries, in registers.
@@ -182,11 +192,6 @@ struct TermsOfColumns {
     return terms.minus_delta[first + Fragment<8>::col(i)];
   }
   JF_INLINE float max(int i) const { return terms.max[first + Fragment<8>::col(i)]; }
-};
-
-// For gradients whose product began at -delta.
-struct DeltaIncluded {
-  JF_INLINE float minus_delta(int) const { return -0.f; }
 };
 
 // The backward pass packs no heads, so both rows have one factor.

@@ -39,6 +39,11 @@ struct Fragment {
   JF_INLINE float& operator[](int i) { return x[i]; }
   JF_INLINE float operator[](int i) const { return x[i]; }
 
+  JF_INLINE float4 four(int i) const { return {x[i], x[i + 1], x[i + 2], x[i + 3]}; }
+  JF_INLINE void add_four(int i, float4 more) {
+    x[i] += more.x, x[i + 1] += more.y, x[i + 2] += more.z, x[i + 3] += more.w;
+  }
+
   JF_INLINE void clear() {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] = 0.f;
@@ -130,27 +135,25 @@ struct PackedFragment<Float8, kCols> {
   }
 };
 
-JF_INLINE float max_over_row(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
-}
-
-JF_INLINE float sum_over_row(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
-
-JF_INLINE float max_over_warp(float x) {
-  JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+// Over runs of adjacent lanes.
+template <int kLanes>
+JF_INLINE float max_over_lanes(float x) {
+  JF_UNROLL for (int lanes = 1; lanes < kLanes; lanes *= 2)
     x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, lanes));
   return x;
 }
 
-JF_INLINE float sum_over_warp(float x) {
-  JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+template <int kLanes>
+JF_INLINE float sum_over_lanes(float x) {
+  JF_UNROLL for (int lanes = 1; lanes < kLanes; lanes *= 2)
     x += __shfl_xor_sync(kAllLanes, x, lanes);
   return x;
 }
+
+JF_INLINE float max_over_row(float x) { return max_over_lanes<4>(x); }
+JF_INLINE float sum_over_row(float x) { return sum_over_lanes<4>(x); }
+JF_INLINE float max_over_warp(float x) { return max_over_lanes<32>(x); }
+JF_INLINE float sum_over_warp(float x) { return sum_over_lanes<32>(x); }
 
 // Sums of a warp's tile along its diagonals, which count column - row.
 template <int kCols>
@@ -244,8 +247,7 @@ JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T, kHeads> to, int
           const int i = first / 2 + 4 * m + 2 * half;
           matrices[m] = T::pack(tile[i], tile[i + 1]);
         }
-        const uint4 bytes = gather_rows(matrices);
-        if (to.has(token) && first + own < cols) put(start + first, bytes);
+        store_to_global(start + first, gather_rows(matrices), to.has(token) && first + own < cols);
       }
     }
   }
@@ -269,11 +271,9 @@ JF_INLINE void store_channels(const Fragment<kCols>& tile, Rows<T> to, int first
         const int i = first / 2 + 2 * m;
         matrices[m] = transpose_matrix(T::pack(tile[i], tile[i + 1]));
       }
-      const uint4 bytes = gather_rows(matrices);
       const int token = first_token + first + tile.row_of_half(lane_index() % 4 / 2);
-      if (to.has(token) && channel < kChannels) {
-        put(to.at(token, channel), bytes);
-      }
+      store_to_global(to.at(token, channel), gather_rows(matrices),
+                      to.has(token) && channel < kChannels);
     }
   }
 }

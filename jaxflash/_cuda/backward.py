@@ -33,6 +33,7 @@ class Scratch:
             kSumFloats=rows * 16 * ceil_div(sizes.head_dim, 16),
             kSlopeSums=8,
             kSumsDq=plan.sums_dq,
+            kTakesTurns=plan.takes_turns,
             kAddsVectors=call.request.card.adds_vectors,
         )
 
@@ -42,7 +43,7 @@ class Scratch:
         buffers = dict(
             row_terms=per_slot(config["kTermFloats"], True),
             dq_sums=per_slot(config["kSumFloats"], plan.sums_dq),
-            dq_turns=per_slot(1, plan.sums_dq),
+            dq_turns=per_slot(1, plan.sums_dq and plan.takes_turns),
             slope_sums=per_slot(config["kSlopeSums"], wanted.slopes),
             work_counter=call.words(),
         )
@@ -68,31 +69,31 @@ def add_launches(
         slopes=scratch.buffers["slope_sums"],
         arrays=functions.zeroed_sums(call, wanted.arrays),
     )
-    _prepare(call, outcome, wanted, scratch)
+    _prepare(call, outcome, plan, wanted, scratch, gradients.query)
     _key_pass(call, d_out, plan, wanted, scratch, gradients)
     params: Params = dict(dq=call.tensor(gradients.query), scratch=scratch.params())
     config = scratch.config | _dq_config(gradients.query, wanted)
     for tiling in plan.query_launches:
         own = config | dict(kFindsSlopes=wanted.slopes)
         query_pass.launch(call, "query_gradient", tiling, own, params, d_out=d_out)
-    if plan.sums_dq:
+    if plan.sums_dq and not plan.takes_turns:
         config |= dict(kThreads=32 * ceil_div(sizes.head_dim, 16))
-        kernel = Kernel("backward_finish.cuh", "backward_finish", "FinishParams", config)
+        kernel = Kernel("sm80/backward_finish.cuh", "sm80::backward_finish", "FinishParams", config)
         call.launches.launch(kernel, scratch.query_slots, dict(**params, problem=call.problem()))
     return gradients, scratch
 
 
 def _keeps_parts_apart(call: Call, plan: BackwardPlan) -> bool:
     """Taking turns instead would chain the parts' epilogues, which end together."""
-    return plan.group_splits > 1 and call.variant.reproducible
+    return plan.splits.parts > 1 and call.variant.reproducible
 
 
 def _key_gradient(call: Call, plan: BackwardPlan, like: Buffer, channels: int) -> Buffer:
-    if plan.group_splits == 1:
+    if plan.splits.parts == 1:
         return call.tokens_like(like, channels)
     if _keeps_parts_apart(call, plan):
         shape = [*call.sizes.batch_shape, *like.shape[-3:-1], channels]
-        shape[call.variant.head_axis] *= plan.group_splits
+        shape[call.variant.head_axis] *= plan.splits.parts
         head_axis = call.variant.head_axis if call.sizes.kv_heads > 1 else None
         return call.launches.result(tuple(shape), np.float32, head_axis)
     sums = call.tokens_like(like, channels, np.float32)
@@ -104,15 +105,29 @@ def _dq_config(dq: Buffer, wanted: Wanted) -> Config:
     return dict(QueryGradient=source.type_name(dq.dtype), kAppliesScale=not wanted.scale)
 
 
-def _prepare(call: Call, outcome: Outcome, wanted: Wanted, scratch: Scratch) -> None:
-    threads = 4 * int(scratch.config["kSlotRows"])
-    config = scratch.config | dict(kThreads=threads, kFindsSlopes=wanted.slopes)
+def _prepare(
+    call: Call, outcome: Outcome, plan: BackwardPlan, wanted: Wanted, scratch: Scratch, dq: Buffer
+) -> None:
+    # Small blocks, so that many are resident: each spends most of its time waiting for one load.
+    row_lanes = (2 if call.sizes.value_dim <= 64 else 4) if plan.reads_output else 1
+    threads = row_lanes * plan.key_launch.tile_q
+    config = scratch.config | dict(
+        kThreads=threads, kFindsSlopes=wanted.slopes, kReadsOutput=plan.reads_output
+    )
+    if plan.takes_turns:
+        config |= dict(
+            QueryGradient=source.type_name(dq.dtype),
+            kTileKv=plan.key_launch.tile_kv,
+            kHasPattern=call.features.has_pattern,
+        )
     params: Params = dict(
         out=call.tensor(outcome.out),
         d_out=call.tensor(outcome.d_out),
         stats=outcome.stats.address,
         d_lse=outcome.d_lse.address if outcome.d_lse else 0,
+        dq=call.tensor(dq),
         scratch=scratch.params(),
+        by_keys=tile_table.classify(call, plan.key_launch, by_keys=True),
         problem=call.problem(),
     )
     kernel = Kernel("backward_prepare.cuh", "backward_prepare", "PrepareParams", config)
@@ -128,19 +143,18 @@ def _key_pass(
     gradients: Gradients,
 ) -> None:
     tiling, finds_dq = plan.key_launch, not plan.query_launches
-    shares_sums = plan.group_splits > 1 and not _keeps_parts_apart(call, plan)
+    shares_sums = plan.splits.parts > 1 and not _keeps_parts_apart(call, plan)
     config: Config = dict(
         **scratch.config,
         KeyGradient="SharedSum<kAddsVectors>"
         if shares_sums
         else source.type_name(gradients.key.dtype),
+        **_dq_config(gradients.query, wanted),
         kKeepsPartsApart=_keeps_parts_apart(call, plan),
         kFindsDq=finds_dq,
         kOrdersDq=call.variant.reproducible and plan.sums_dq,
         kFindsSlopes=wanted.slopes and finds_dq,
     )
-    if finds_dq and not plan.sums_dq:
-        config |= _dq_config(gradients.query, wanted)
     params: Params = dict(
         **call.inputs(tiling, d_out),
         dq=call.tensor(gradients.query),
@@ -149,11 +163,11 @@ def _key_pass(
         scratch=scratch.params(),
         **functions.sum_params(wanted.arrays, gradients.arrays),
         by_keys=tile_table.classify(call, tiling, by_keys=True),
-        group_splits=Int32(plan.group_splits),
+        **{name: Int32(x) for name, x in plan.splits._asdict().items()},
         section=Int32(plan.section),
         problem=call.problem(),
     )
     key_slots = call.slots(call.sizes.key_length, tiling.tile_kv)
-    items = call.batch * call.heads(call.operands.key) * (plan.group_splits * key_slots)
+    items = call.batch * call.heads(call.operands.key) * (plan.splits.parts * key_slots)
     kernel = kernels.of_family(call, "backward", tiling, config, wanted.arrays)
     call.launches.launch(kernel, grid(tiling, items), params)

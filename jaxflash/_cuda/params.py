@@ -82,6 +82,10 @@ class Call:
     def heads(self, buffer: Buffer) -> Expression:
         return buffer.size(self.variant.head_axis)
 
+    def packs(self, tiling: Tiling) -> Expression:
+        """Runs of query heads that share a tile."""
+        return self.heads(self.operands.query) // tiling.packed_heads
+
     def rows(self, buffer: Buffer) -> Expression:
         return buffer.size(self.variant.length_axis)
 

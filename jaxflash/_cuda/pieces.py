@@ -36,7 +36,7 @@ class Pieces:
         more_parts = split_slots * (splits.most_parts - 1)
         more_pieces, more_items = (
             sizes.batch * more_parts,
-            call.batch * _packs(call, tiling) * more_parts,
+            call.batch * call.packs(tiling) * more_parts,
         )
         if splits.first_share:
             pool = splits.most_partials * tiling.packed_heads * queries
@@ -53,7 +53,7 @@ class Pieces:
             stats=call.per_head(results, 2).address,
             queries=Int32(queries),
             # Tiles of queries share their keys in L2. Otherwise heads are what lies side by side.
-            head_section=Int32(1 if is_mixed else _packs(call, tiling)),
+            head_section=Int32(1 if is_mixed else call.packs(tiling)),
         )
         counter = call.words().address if tiling.is_persistent else 0
         config: Config = dict(
@@ -68,7 +68,7 @@ class Pieces:
             1,
             dict(split=scratch, work_counter=counter, **rule, problem=call.problem()),
         )
-        most_items = apply(Op.ADD, call.batch * _packs(call, tiling) * slots, more_items)
+        most_items = apply(Op.ADD, call.batch * call.packs(tiling) * slots, more_items)
         return cls(call, scratch, most_items, counter, split_queries)
 
     def merge(self, results: Params) -> None:
@@ -83,7 +83,3 @@ class Pieces:
             apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks),
             dict(**results, split=self.params, problem=call.problem()),
         )
-
-
-def _packs(call: Call, tiling: Tiling) -> Expression:
-    return call.heads(call.operands.query) // tiling.packed_heads

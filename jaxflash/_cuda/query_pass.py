@@ -24,7 +24,7 @@ def launch(
         blocks, counter = grid(tiling, pieces.most_items), pieces.work_counter
     else:
         slots = call.slots(call.sizes.query_length, tiling.tile_queries)
-        items = call.batch * call.heads(call.operands.query) // tiling.packed_heads * slots
+        items = call.batch * call.packs(tiling) * slots
         blocks = grid(tiling, items)
         counter = call.zeroed_counter(tiling, condition=apply(Op.LESS, blocks, items))
     params: Params = dict(

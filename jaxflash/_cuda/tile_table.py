@@ -12,6 +12,7 @@ from jaxflash._plan.plans import Tiling
 from jaxflash._values import ceil_div
 
 _TILE_BITS = np.complex64  # eight bytes, which JAX has whether or not 64-bit types are on
+_MOST_WORDS = 2**31 - 1  # each takes a block
 
 
 def classify(
@@ -38,6 +39,12 @@ def _fill(call: Call, tile_q: int, tile_kv: int, by_keys: bool, query_shift: int
     batch_shape = (1,) * len(sizes.batch_shape) if is_shared else sizes.batch_shape
     heads = sizes.heads if call.features.has_head_patterns else 1
     shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
+    if math.prod(shape) > _MOST_WORDS:
+        raise ValueError(
+            f"`mask` or `segment_ids` makes {32 * math.prod(shape)} tiles over the examples and "
+            f"heads that it varies with, but one call takes at most {32 * _MOST_WORDS}. Split the "
+            "batch or the sequence."
+        )
     table = call.launches.result(shape, _TILE_BITS, -3)
     config = dict(
         kThreads=32 * ceil_div(tile_q, 16), kTileQ=tile_q, kTileKv=tile_kv, kByKeys=by_keys

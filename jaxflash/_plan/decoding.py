@@ -62,7 +62,13 @@ def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     if not (_may_decode(request) or (is_wide and (is_few or is_scarce))):
         return None
     # Prefill gains less from small parts, and its partial results are large.
-    shares = 2 * blocks, (16 if is_few else 2) * blocks
+    shares = (3 * blocks // 2, 32 * blocks) if is_few else (2 * blocks, 2 * blocks)
+    one_wave = blocks * request.partition.devices // tiles * tiles
+    if (
+        not (variant.is_ragged or variant.is_banded)
+        and one_wave >= 0.9 * blocks * request.partition.devices
+    ):
+        shares = blocks, blocks  # equal parts that all run at once
     return KeySplits(
         *shares, ceil_div(_LEAST_KEYS, tiling.tile_kv), _MOST_PARTS, sizes.query_length
     )

@@ -14,11 +14,13 @@ from jaxflash._plan.hopper_stages import (
 )
 from jaxflash._plan.plans import BackwardPlan, Tiling
 from jaxflash._plan.request import Bias, Request
+from jaxflash._values import ceil_div
 
 
 @dataclass(frozen=True)
 class _KeyTiling(HopperTiling):
     wide: bool
+    key_stages: int
     out_stages: int
 
 
@@ -47,61 +49,90 @@ def _query_gradient_tiling(request: Request) -> QueryTiling:
     return query_tiling(request, 128, 128 if is_light else 64, choices, is_backward=True)
 
 
-def _key_tiles(request: Request) -> tuple[int, int]:
-    features, widest = request.features, request.widest
+def _fitted_queries(request: Request, most: int) -> int:
+    """The tile that pads a short sequence least. A step costs about as much as 24 more queries."""
+    if request.features.count or request.variant.sequences > 1:
+        return most
+    length = request.sizes.query_length
+    return min(range(most, 63, -16), key=lambda tile: ceil_div(length, tile) * (tile + 24))
+
+
+def _narrow_queries(request: Request) -> int:
+    """The most that the registers hold beside dk and dv in backward_narrow.cuh, or 0."""
+    sizes, features, widest = request.sizes, request.features, request.widest
     if features.terms > 1:
-        return 64 if widest <= 64 and features.count <= 2 else 32, 128
+        return 64 if widest <= 64 and features.count <= 2 else 32
     if widest <= 64:
         per_score = (
             features.has_cap or features.has_slopes or features.has_dropout or features.has_function
         )
-        is_light = features.count <= 1 and not per_score
-        return 128 if is_light and features.bias_bytes < 4 else 64, 128
+        is_light = features.count <= 1 and not per_score and features.bias_bytes < 4
+        return _fitted_queries(request, 128) if is_light else 64
+    if widest <= 80 and features.count == 0:
+        return _fitted_queries(request, 96)
     if widest <= 128:
-        return 32 if features.count >= (3 if widest > 96 else 4) else 64, 128
+        return 32 if features.count >= (3 if widest > 96 else 4) else 64
+    return 48 if sizes.head_dim + sizes.value_dim <= 320 and features.count == 0 else 0
+
+
+def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> _KeyTiling:
+    sizes, features, tile_kv = request.sizes, request.features, 128
+    key_row, value_row = request.row_bytes(sizes.head_dim), request.row_bytes(sizes.value_dim)
+    each_score = features.bias_bytes + finds_dq * 4 * features.terms
+    streamed = tile_q * (2 * (key_row + value_row) + tile_kv * each_score)
+    row_terms = 24 * max(tile_q - 64, 0)  # beyond those that ROOM allows for
+    has_room = tile_kv * (2 * key_row + value_row) + streamed + row_terms <= ROOM
+    return _KeyTiling(tile_q, tile_kv, 384, SHARED_BYTES, False, 2 if has_room else 1, 2)
+
+
+def _wide_tiling(request: Request) -> _KeyTiling:
+    features, widest = request.features, request.widest
     if widest > 192 and features.count >= 4:
-        return 64, 32
-    if features.needs_round_tiles or features.has_dropout or features.count >= 2:
-        return 64, 64
-    return 64, 96 if widest <= 192 else 80
+        tile_kv = 32
+    elif features.needs_round_tiles or features.has_dropout or features.count >= 2:
+        tile_kv = 64
+    else:
+        tile_kv = 96 if widest <= 192 else 80
+    has_room = widest <= 192 or (tile_kv <= 64 and not features.bias_bytes)
+    return _KeyTiling(64, tile_kv, 384, SHARED_BYTES, True, 1, 2 if has_room else 1)
 
 
-def _key_tiling(request: Request) -> _KeyTiling:
-    (tile_q, tile_kv), widest = _key_tiles(request), request.widest
-    has_room = widest <= 192 or (tile_kv <= 64 and not request.features.bias_bytes)
-    return _KeyTiling(tile_q, tile_kv, 384, SHARED_BYTES, widest > 128, 2 if has_room else 1)
+def _has_few_keys(request: Request) -> bool:
+    """As few as backward_few_keys.cuh has shared memory for."""
+    is_plain = request.features.count == 0 and request.features.terms == 1
+    return is_plain and request.widest <= 64 and request.sizes.key_length <= 112
 
 
-def _keys_can_find_dq(request: Request) -> bool:
+def _key_tiling(request: Request, finds_dq: bool) -> _KeyTiling:
+    if _has_few_keys(request):
+        tile_kv = max(16 * ceil_div(request.sizes.key_length, 16), 64)
+        return _KeyTiling(128, tile_kv, 384, SHARED_BYTES, True, 1, 2)
+    tile_q = _narrow_queries(request)
+    return _narrow_tiling(request, tile_q, finds_dq) if tile_q else _wide_tiling(request)
+
+
+def _keys_find_dq(request: Request) -> bool:
+    """Otherwise a pass of its own repeats two products."""
     features = request.features
     is_crowded = features.terms * request.widest > 128 and features.bias is not Bias.NONE
-    return request.widest <= 128 and not is_crowded
-
-
-def _prefers_query_pass(request: Request) -> bool:
-    """A pass of its own repeats two products, and spares dq's float32 sums and their turns."""
-    sizes, variant, features = request.sizes, request.variant, request.features
-    if variant.reproducible and features.has_pattern:  # unrelated rows would wait for each other
-        return True
-    mean_keys = sizes.key_length / 2 if variant.is_banded else sizes.key_length
-    break_even = (12 if variant.reproducible else 5.5) * sizes.head_dim / features.terms**2
-    return features.count == 0 and variant.sequences == 1 and mean_keys <= break_even
+    # In a fixed order, a pattern's unrelated rows would wait for each other.
+    is_chained = request.variant.reproducible and features.has_pattern
+    return request.widest <= 128 and not (is_crowded or is_chained)
 
 
 def backward(request: Request) -> BackwardPlan:
-    variant, tiling = request.variant, _key_tiling(request)
-    # Where one key tile meets every query, its dq is final.
-    meets_all = not (variant.is_banded or variant.is_ragged or request.features.has_pattern)
-    is_final = meets_all and request.sizes.key_length <= tiling.tile_kv
-    finds_dq = _keys_can_find_dq(request) and (is_final or not _prefers_query_pass(request))
-    sums_dq = finds_dq and not is_final
-    parts = splits.group_splits(request, tiling, splits.shared_query_bytes(request, sums_dq))
+    finds_dq = _keys_find_dq(request)
+    tiling = _key_tiling(request, finds_dq)
+    sums_dq = finds_dq and request.sizes.key_length > tiling.tile_kv
+    parts = splits.query_splits(request, tiling, splits.shared_query_bytes(request, sums_dq))
     return BackwardPlan(
         key_launch=tiling,
         query_launches=() if finds_dq else (_query_gradient_tiling(request),),
-        group_splits=parts,
-        section=splits.section(request, tiling, parts, variant.reproducible and sums_dq),
+        splits=parts,
+        section=splits.section(request, tiling, parts, sums_dq),
         sums_dq=sums_dq,
+        takes_turns=finds_dq,
+        reads_output=not (tiling.wide and finds_dq),
     )
 
 

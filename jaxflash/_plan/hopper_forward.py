@@ -26,6 +26,8 @@ def _forward_tiles(request: Request) -> tuple[int, int]:
     is_plain = features.count == 0 or (has_only_mask_functions and widest <= 64)
     if widest <= 96 and is_plain and _suits_three_groups(request):
         return 192, 128 if widest <= 64 else 96
+    if widest <= 64 and features.count == features.has_dropout == 1:
+        return 192, 64
     # Two groups would wait on their own instructions, which four groups hide.
     is_light = features.count == 0 or (features.count == 1 and features.bias_bytes == 2)
     is_filled = _padded(request, 256) == _padded(request, 128) and not request.variant.is_banded
@@ -65,12 +67,13 @@ def _forward_stages(request: Request) -> list[Stages]:
     """From the most down."""
     features = request.features
     if features.has_fp8_query:
-        return [Stages(*x) for x in ((2, 3, 3, 0, 3), (2, 2, 2, 0, 2), (1, 2, 2, 0, 2))]
+        return [Stages(*x) for x in ((2, 4, 2, 0, 2), (2, 2, 2, 0, 2), (1, 2, 2, 0, 2))]
     arrivals = (4, 3, 2) if features.has_fp8_keys else (0,)
     if request.variant.value_dim:  # a key tile stays for two steps
         counts = (3,) if features.has_fp8_keys else (6, 5, 4)
         return [Stages(1, keys, 0, n) for keys in counts for n in arrivals]
-    return [Stages(q, 2, 2, n, n) for n in arrivals for q in (2, 1)]
+    deep = [Stages(2, 3, 3, bias=3)] if features.bias_bytes and not features.has_fp8_keys else []
+    return deep + [Stages(q, 2, 2, n, n) for n in arrivals for q in (2, 1)]
 
 
 def _query_shift(request: Request, tile_q: int) -> int:

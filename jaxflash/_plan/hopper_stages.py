@@ -25,6 +25,7 @@ class Stages(NamedTuple):
     value: int  # 0 where values are read from the keys' stages
     key_arrivals: int = 0  # of FP8 that must be converted; see query_storage.cuh
     value_arrivals: int = 0
+    bias: int = 2
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class QueryTiling(HopperTiling):
     value_stages: int
     key_arrivals: int
     value_arrivals: int
+    bias_stages: int
     channel_parts: int  # groups that divide the output of the same 64 rows
     converting_warps: int  # a group of their own, or spare ones of the loading group
     loader_registers: int
     run_rows: int  # that the copy engine takes from one page; 0 leaves them to the lanes
+    trims_first_tile: bool  # see forward_group.cuh
     sums_by_product: bool  # see forward_fp8.cuh
     run_channels: int  # of the output, that one FP8 product takes
 
@@ -53,6 +56,14 @@ def _sums_by_product(request: Request) -> bool:
     return features.has_fp8_query and request.sizes.value_dim <= 128 and not is_exposed
 
 
+def _trims_first_tile(request: Request, tile_kv: int) -> bool:
+    """It pays where the softmax sets the speed, and some warps see few of that tile's keys."""
+    variant, features = request.variant, request.features
+    is_cut = variant.is_banded or variant.is_ragged or request.sizes.key_length % tile_kv > 0
+    is_simple = features.count <= 1 and not (features.has_function or features.has_pattern)
+    return request.widest <= 96 and is_cut and is_simple and features.terms == 1
+
+
 def _stage_bytes(request: Request, tile_q: int, tile_kv: int, is_backward: bool) -> Stages:
     head_dim, value_dim = request.sizes.head_dim, request.sizes.value_dim
     narrow = [request.row_bytes(dim // 2) for dim in (head_dim, value_dim)]
@@ -60,7 +71,9 @@ def _stage_bytes(request: Request, tile_q: int, tile_kv: int, is_backward: bool)
     if request.features.has_fp8_query:
         key_row, value_row = narrow[0], 32 * ceil_div(value_dim + 8 * _sums_by_product(request), 32)
     rows = key_row, value_row, *narrow
-    return Stages(tile_q * (key_row + is_backward * value_row), *(tile_kv * row for row in rows))
+    bias = tile_q * 128 * ceil_div(tile_kv * request.features.bias_bytes, 128)
+    queries = tile_q * (key_row + is_backward * value_row)
+    return Stages._make([queries, *(tile_kv * row for row in rows), bias])
 
 
 def _run_channels(channels: int) -> int:
@@ -74,8 +87,7 @@ def query_tiling(
     """With the first of `choices` that fits, and fewer keys if none does."""
     features, page_size = request.features, request.variant.page_size
     sizes = _stage_bytes(request, tile_q, tile_kv, is_backward)
-    room = ROOM - 2 * tile_q * 128 * ceil_div(tile_kv * features.bias_bytes, 128)
-    stages = next((x for x in choices if sum(map(operator.mul, x, sizes)) <= room), None)
+    stages = next((x for x in choices if sum(map(operator.mul, x, sizes)) <= ROOM), None)
     if stages is None:
         fewer = 64 if 64 < tile_kv < 128 else tile_kv // 2
         return query_tiling(request, tile_q, fewer, choices, is_backward)
@@ -92,6 +104,7 @@ def query_tiling(
         converting_warps=converting_warps,
         loader_registers=40 if (features.has_pattern or run % 8) and tile_q <= 128 else 24,
         run_rows=run if run % 8 == 0 else 0,
+        trims_first_tile=_trims_first_tile(request, tile_kv) and not is_backward,
         sums_by_product=_sums_by_product(request) and (tile_q < 192 or heads == 1),  # for registers
         run_channels=_run_channels(request.sizes.value_dim),
         packed_heads=heads,

@@ -51,10 +51,23 @@ class ForwardPlan:
     kernel: str = "forward"
 
 
+class QuerySplits(NamedTuple):
+    """How several blocks share the queries that meet one tile of keys."""
+
+    group_splits: int  # parts into which the query heads of one key head are divided
+    query_splits: int  # and into which each head's queries are
+
+    @property
+    def parts(self) -> int:
+        return self.group_splits * self.query_splits
+
+
 @dataclass(frozen=True)
 class BackwardPlan:
     key_launch: Tiling
     query_launches: tuple[Tiling, ...]  # none if the former finds dq too
-    group_splits: int  # parts into which the query heads of one key head are divided
+    splits: QuerySplits
     section: int  # see schedule.cuh
     sums_dq: bool = False  # in float32 scratch
+    takes_turns: bool = False  # and so needs no zeroing and no finish; see sm90/sum_turns.cuh
+    reads_output: bool = True  # for delta, unless the kernel sees whole rows

@@ -182,11 +182,11 @@ def _keys_find_dq(request: Request, keys: int) -> bool:
 
 def backward(request: Request) -> BackwardPlan:
     tiling = _key_launch(request)
-    finds_dq, parts = _keys_find_dq(request, tiling.tile_kv), splits.group_splits(request, tiling)
+    finds_dq, parts = _keys_find_dq(request, tiling.tile_kv), splits.query_splits(request, tiling)
     return BackwardPlan(
         key_launch=tiling,
         query_launches=() if finds_dq else _query_launches(request, is_backward=True),
-        group_splits=parts,
+        splits=parts,
         section=splits.section(request, tiling, parts),
         sums_dq=finds_dq,
     )

@@ -2,12 +2,16 @@
 
 import math
 
-from jaxflash._plan.plans import Tiling
+from jaxflash._plan.plans import QuerySplits, Tiling
 from jaxflash._plan.request import Bias, Request
 from jaxflash._values import ceil_div
 from jaxflash._variant import Variant
 
 _L2_SHARE = 12 * 2**20  # of an H100's 50 MB, which holds two copies and several heads at once
+_ITEM_STEPS = 2  # what starting an item and writing its results cost
+_SHARED_SUM_STEPS = 4  # and zeroing and rounding the sums that several items add to
+_PATTERN_QUERIES = 1024  # a guess at how many see a key, which only the device knows
+_ELEMENTS_APART = 128 * 128  # of dq, that a block computes in 4 µs
 
 
 def _has_documents(variant: Variant) -> bool:
@@ -16,16 +20,16 @@ def _has_documents(variant: Variant) -> bool:
 
 
 def shared_query_bytes(request: Request, sums_dq: bool) -> int:
-    """What a head's key tiles all use: its queries, output gradients and float32 sums."""
-    sizes, variant = request.sizes, request.variant
-    # Little is in use at once within documents, or where turns hold blocks together.
-    if _has_documents(variant) or (variant.reproducible and sums_dq and not variant.is_windowed):
+    """What a head's key tiles all need in L2: its queries, output gradients and float32 sums."""
+    sizes = request.sizes
+    if _has_documents(request.variant):  # little is in use at once
         return 0
-    operands = 2 * request.features.terms * (sizes.head_dim + sizes.value_dim)
-    return sizes.query_length * (operands + 4 * sums_dq * sizes.head_dim)
+    operands = sizes.query_length * 2 * request.features.terms * (sizes.head_dim + sizes.value_dim)
+    # Without sums, a miss costs no write, and a step lasts long enough to hide some.
+    return operands + 4 * sizes.query_length * sizes.head_dim if sums_dq else operands // 2
 
 
-def group_splits(request: Request, tiling: Tiling, head_bytes: int = 0) -> int:
+def query_splits(request: Request, tiling: Tiling, head_bytes: int = 0) -> QuerySplits:
     """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
     sizes, partition, group = request.sizes, request.partition, request.group
     key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
@@ -33,22 +37,41 @@ def group_splits(request: Request, tiling: Tiling, head_bytes: int = 0) -> int:
     for splits in range(1, group):
         fills_gpu = splits * items >= 1.9 * request.card.multiprocessors
         if group % splits == 0 and fills_gpu and group // splits * head_bytes <= _L2_SHARE:
-            return splits
-    return group
+            return QuerySplits(splits, 1)
+    return QuerySplits(group, _runs_of_queries(request, tiling, group * items))
 
 
-def section(request: Request, tiling: Tiling, splits: int, takes_turns: bool = False) -> int:
+def _runs_of_queries(request: Request, tiling: Tiling, items: int) -> int:
+    """Where items are few and long, the number of runs that ends the last wave soonest."""
+    variant, blocks = request.variant, request.card.multiprocessors
+    is_even = not (variant.is_banded or variant.is_ragged or request.features.has_pattern)
+    if variant.sequences > 1 or items >= (4 if is_even else 1) * blocks:
+        return 1
+    steps = ceil_div(request.sizes.query_length, tiling.tile_q)
+
+    def cost(runs: int) -> int:
+        shared = _SHARED_SUM_STEPS if runs > 1 else 0
+        return ceil_div(items * runs, blocks) * (ceil_div(steps, runs) + _ITEM_STEPS) + shared
+
+    return min(range(1, blocks + 1), key=cost)
+
+
+def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bool = False) -> int:
     """How many heads' key tiles are claimed side by side; see schedule.cuh."""
     sizes, variant, blocks = request.sizes, request.variant, request.card.multiprocessors
-    # Four waves give a long document that comes late some company.
-    key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
-    heads = ceil_div(4 * blocks, key_tiles) if _has_documents(variant) else 1
-    if not takes_turns:
-        return heads
-    # Key tiles that take turns should start two steps apart, or they spend that time waiting.
-    steps = ceil_div(sizes.query_length, tiling.tile_q) * (sizes.heads // sizes.kv_heads // splits)
-    mean_steps = steps / 2 if variant.is_banded else steps
-    return max(heads, math.ceil(2 * blocks / mean_steps))
+    if not has_turns:
+        # Four waves give a long document that comes late some company.
+        key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
+        return ceil_div(4 * blocks, key_tiles) if _has_documents(variant) else 1
+    # Key tiles that take turns should start about 4 µs apart. Any closer, they spend that time
+    # waiting; much further, their sums leave L2.
+    is_cut = variant.is_banded or variant.is_ragged
+    queries = sizes.query_length / variant.sequences / (2 if is_cut else 1)
+    if request.features.has_pattern:
+        queries = min(queries, _PATTERN_QUERIES)
+    rows = max(queries, tiling.tile_q) * sizes.heads / sizes.kv_heads / splits.parts
+    apart = _ELEMENTS_APART * (2 if variant.reproducible else 1)  # there, delays add up
+    return math.ceil(blocks * apart / (rows * max(sizes.head_dim, 64)))
 
 
 def bias_splits(request: Request, tiling: Tiling, gradient_shape: tuple[int, ...]) -> int:

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "key_work.cuh"
+#include "sm80/query_sums.cuh"
 #include "sm80/share.cuh"
 #include "sm80/stream.cuh"
 
@@ -111,7 +112,7 @@ struct KeyBlock {
     if (!dq.is_used()) return;
     JF_UNROLL for (int band = 0; band < dq.kBands; ++band) {
       if (dq.kIsEven || dq.first_row(band) < kHeadDim)
-        scratch(visit).add(dq.bands[band], dq.first_row(band), dq.first_col());
+        QuerySums<Config>{scratch(visit)}.add(dq.bands[band], dq.first_row(band), dq.first_col());
     }
   }
 

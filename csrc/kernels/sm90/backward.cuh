@@ -4,11 +4,11 @@
 //   probs = exp(q k^T - lse)      d_scores = probs * (d_out v^T - delta)
 //   dv += probs^T d_out           dk += d_scores^T q           dq += d_scores k
 //
-// dq is added to float32 sums in global memory, unless it is left to query_gradient.cuh. The scale
-// is applied to dk and dq once, at the end.
-// In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two may keep
-// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh or
-// backward_wide.cuh does.
+// dq is summed in global memory (see sum_turns.cuh), unless it is left to query_gradient.cuh. The
+// scale is applied to dk and dq once, at the end.
+// In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two keep
+// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh,
+// backward_wide.cuh or backward_few_keys.cuh does.
 //
 //   barriers    filled by             freed by
 //   work        key warp              every other warp, after the item's last use
@@ -17,10 +17,11 @@
 //   bias        query warp            each consumer warp, after adding it
 //   d_out       query warp            each group, after the step's dv
 //   exchanged   every consumer warp   the next step's exchange, as there are two buffers
+//   granted     first turn warp       second turn warp, once every consumer warp has added
 #pragma once
 
+#include "sm90/backward_few_keys.cuh"
 #include "sm90/backward_narrow.cuh"
-#include "sm90/backward_wide.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -28,21 +29,27 @@ template <class Config, class Group>
 JF_INLINE void consume_backward(Group group) {
   const BackwardParams& params = group.params;
   auto& shared = group.shared;
-  u32 count = 0;
+  group.start();
   for (u32 round = 0; !uniform(int(shared.work.wait(round).is_end)); ++round) {
     const auto& work = shared.work[round];
     group.clear();
     if (uniform(work.steps) > 0) {
-      shared.k_ring.wait(work.key_use);
-      shared.v_ring.wait(work.key_use);
+      shared.k_ring.wait(group.key_use);
+      shared.v_ring.wait(group.key_use);
 #pragma unroll 1
-      for (bool is_last = false; !is_last; ++count) is_last = group.run(work, count);
+      for (bool is_first = true; !group.run(work, is_first);) is_first = false;
+      ++group.key_use;
     }
     group.write(work.rows(params.dk), work.rows(params.dv), work.first_key(), work.example.scale,
                 params.problem.dropout_gain);
     shared.work.done(round).arrive_as_warp();
   }
+  group.finish();
 }
+
+template <class Config, int kGroup>
+using GroupOfPanels =
+    Choose<Config::kFindsDq, FewKeysGroup<Config, kGroup>, WideGroup<Config, kGroup>>;
 
 template <class Config, class Shared>
 JF_INLINE void backward_over(const BackwardParams& params) {
@@ -53,16 +60,16 @@ JF_INLINE void backward_over(const BackwardParams& params) {
         const BackwardProducer<Config, Shared> producer = {params, shared};
         if (warp == 3) producer.load_queries();
         if (warp == 2) producer.claim_and_load_keys();
-        if (Config::kOrdersDq && warp == 1) producer.take_turns();
-        if (Config::kOrdersDq && warp == 0) shared.turns.pass_on_each();
+        if (Config::kFindsDq && warp == 1) producer.take_turns();
+        if (Config::kFindsDq && warp == 0) shared.turns.pass_on_each(params.scratch);
       },
       [&](Shared& shared, int warp) {
         if constexpr (!Config::kWide) {
           consume_backward<Config>(NarrowGroup<Config>{params, shared, warp});
         } else if (warp < kGroupWarps) {
-          consume_backward<Config>(WideGroup<Config, 0>{params, shared, warp});
+          consume_backward<Config>(GroupOfPanels<Config, 0>{{params, shared, warp}});
         } else {
-          consume_backward<Config>(WideGroup<Config, 1>{params, shared, warp});
+          consume_backward<Config>(GroupOfPanels<Config, 1>{{params, shared, warp}});
         }
       });
 }

@@ -1,14 +1,18 @@
-// The backward step for head sizes up to 128. Each group owns 64 keys and all their channels.
+// The backward step for heads so narrow that each group can own 64 keys and all their channels.
 //
 // Scores are computed transposed, so that probs and d_scores are left operands in registers:
 //   scores^T = k q^T          d_probs^T = v d_out^T
 //   dv += probs^T d_out       dk += d_scores^T q
-//   dq^T = k^T d_scores^T     over both groups' keys, so d_scores goes through shared memory
-// The groups divide dq by channels, or by queries if one panel holds every channel. Without
-// Config::kFindsDq, they leave it to query_gradient.cuh and never meet.
+// The groups take turns at the arithmetic between the two lines, so group 0 runs half a step ahead,
+// and one's products keep the tensor cores busy meanwhile.
+//
+// dq sums over both groups' keys, so d_scores goes through shared memory. Group 0 would have to
+// wait for that, and so computes its share a step late. Without Config::kFindsDq, dq is left to
+// query_gradient.cuh.
 #pragma once
 
 #include "sm90/backward_step.cuh"
+#include "sm90/dq_share.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -22,92 +26,91 @@ using NarrowShared = BackwardShared<Config, NarrowExchange<Config>>;
 
 template <class Config>
 struct NarrowGroup {
-  using Element = typename Config::Element;
   static constexpr int kTileQ = Config::kTileQ;
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
-  static constexpr bool kDividesQueries = kHeadDim <= kPanelCols;
-  static constexpr int kDqQueries = kDividesQueries ? kTileQ / 2 : kTileQ;
-  // Reading delta then hides under the scores' product, if that is long enough.
-  static constexpr bool kStartsAtDelta =
-      kHeadDim > kPanelCols&& Element::kTerms == 1 && !Config::kHasDropout && !Config::kHasFunction;
-  static_assert(Config::kTileKv == 64 * kBackwardGroups && kHeadDim <= 2 * kPanelCols);
+  static_assert(Config::kTileKv == 64 * kBackwardGroups);
+  using Step = BackwardStep<Config, NarrowShared<Config>, true, kTileQ>;
+  using Packed = PackedFragment<typename Config::Element, kTileQ>;
 
   const BackwardParams& params;
   NarrowShared<Config>& shared;
   const int warp;
-  const int group = warp / kGroupWarps;
+  const Turns<kBackwardGroups> turns = {warp / kGroupWarps};
+  u32 count = 0, key_use = 0;  // steps and key tiles before the present ones
+  bool owes_dq = false;        // of the step before
+  float owed_slope = 0.f;
   Fragment<kHeadDim> dk;
   Fragment<kValueDim> dv;
 
+  JF_INLINE void start() { turns.start(); }
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
 
-  // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count) {
-    const auto& q = shared.q[shared.q_ring.stage(count)];
-    const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
-    auto& exchange = shared.exchange[count % 2];
-    Fragment<kTileQ> scores, d_scores;
-    PackedFragment<Element, kTileQ> probs, packed_d_scores;
-
-    shared.q_ring.wait(count);
-    BackwardStep<Config, NarrowShared<Config>, true, kTileQ> step = {
-        params, shared, work, count, warp, {0, 16 * warp}};
+  JF_INLINE void find_scores(Step& step, Packed& probs, Packed& packed_d_scores) {
     const TermsOfColumns<kTileQ> terms = {shared.terms[shared.q_ring.stage(count)]};
-    start_product<kHeadDim, kOverwrite>(scores, shared.k[0].summed_along_columns(64 * group),
-                                        q.summed_along_columns());
+    Fragment<kTileQ> scores, d_scores;
+    start_product<kHeadDim, kOverwrite>(scores,
+                                        shared.keys(key_use).summed_along_columns(64 * turns.group),
+                                        shared.queries(count).summed_along_columns());
     shared.d_out_ring.wait(count);
-    JF_UNROLL for (int i = 0; kStartsAtDelta && i < d_scores.kSize; ++i)
-      d_scores[i] = terms.minus_delta(i);
-    start_product<kValueDim, kStartsAtDelta ? kAdd : kOverwrite>(
-        d_scores, shared.v[0].summed_along_columns(64 * group), d_out.summed_along_columns());
+    start_product<kValueDim, kOverwrite>(d_scores,
+                                         shared.v[0].summed_along_columns(64 * turns.group),
+                                         shared.gradients(count).summed_along_columns());
     step.prepare();
 
     await_products<1>(scores);
-    if (!Config::kFindsDq) shared.k_ring.release(0, step.tile.is_last());
+    turns.wait();
+    if (!Config::kFindsDq) shared.k_ring.release(key_use, step.tile.is_last());
     step.find_probabilities(scores, terms);
     pin(scores);
 
     await_products<0>(d_scores);
     shared.v_ring.release(0, step.tile.is_last());
-    if constexpr (kStartsAtDelta) {
-      step.find_gradients(d_scores, scores, DeltaIncluded{});
-    } else {
-      step.find_gradients(d_scores, scores, terms);
-    }
+    step.find_gradients(d_scores, scores, terms);
     step.scorer.drop(scores);
     probs.pack(scores);
     packed_d_scores.pack(d_scores);
+  }
+
+  // Returns whether this was the keys' last step.
+  JF_INLINE bool run(const BackwardWork<Config>& work, bool is_first) {
+    shared.q_ring.wait(count);
+    Step step = {params, shared, work, count, warp, {0, 16 * warp}};
+    Packed probs, d_scores;
+    find_scores(step, probs, d_scores);
+    const auto start_dv = [&] {
+      start_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows());
+    };
+    const auto start_dk = [&] {
+      start_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows());
+    };
+
     if constexpr (Config::kFindsDq) {
-      exchange.store(packed_d_scores, 16 * warp, 0);
+      shared.exchange[count % 2].store(d_scores, 16 * warp, 0);
       shared.send_exchange(count);
-    }
-    start_product<kTileQ, kAdd>(dv, probs, d_out.summed_along_rows());
-
-    // dq goes between the other two, so that dv hides the exchange and dk hides the additions.
-    const int panel = kDividesQueries ? 0 : group;
-    const int first_query = kDividesQueries ? group * kDqQueries : 0;
-    Fragment<kDqQueries> dq;
-    if constexpr (Config::kFindsDq) {
-      shared.await_exchange(count);
-      start_product<Config::kTileKv, kOverwrite>(dq, shared.k[0].summed_along_rows(panel),
-                                                 exchange.summed_along_rows(first_query));
-      await_products<1>(dv, probs);
-      shared.d_out_ring.release(count);
-    }
-    start_product<kTileQ, kAdd>(dk, packed_d_scores, q.summed_along_rows());
-
-    if constexpr (Config::kFindsDq) {
-      step.begin_turn();
-      await_products<1>(dq);
-      shared.k_ring.release(0, step.tile.is_last());
-      step.add_dq(dq, kPanelCols * panel + warp % kGroupWarps * 16, first_query);
-      step.end_turn();
+      turns.pass();
+      // dq goes first, so that the other two hide its additions. A branch around a product would
+      // serialise them all, so it runs even when nothing is owed.
+      const bool is_late = turns.group == 0, has_dq = owes_dq || !is_late;
+      const u32 dq_step = count - is_late, dq_keys = key_use - (is_late && is_first);
+      DqShare<Config> share = {warp};
+      if (has_dq) shared.await_exchange(dq_step);
+      share.start(shared.exchange[dq_step % 2], shared.keys(dq_keys));
+      start_dv();
+      start_dk();
+      Turn turn;
+      if (has_dq) turn = shared.turns.begin(dq_step);
+      await_products<2>(share.dq);
+      shared.k_ring.release(dq_keys, is_late ? is_first && owes_dq : step.tile.is_last());
+      if (has_dq) deliver(share, turn, dq_step, is_late ? owed_slope : step.d_slope);
+      owes_dq = is_late, owed_slope = step.d_slope;
     } else {
-      await_products<1>(dv, probs);
-      shared.d_out_ring.release(count);
+      start_dv();
+      turns.pass();
+      start_dk();
     }
-    await_products<0>(dk, packed_d_scores);
-    shared.q_ring.release(count);
+    await_products<0>(dv, dk, probs, d_scores);
+    shared.d_out_ring.release(count);
+    shared.q_ring.release(count++);
     return step.tile.is_last();
   }
 
@@ -117,6 +120,29 @@ struct NarrowGroup {
     store_tokens(dv, dv_rows, first_key + 16 * warp);
     dk.scale(scale);
     store_tokens(dk, dk_rows, first_key + 16 * warp);
+    if (Config::kKeyStages == 1) finish();  // or the next keys could not load
+  }
+
+  JF_INLINE void finish() {
+    if constexpr (Config::kFindsDq) {
+      if (!owes_dq) return;
+      DqShare<Config> share = {warp};
+      shared.await_exchange(count - 1);
+      share.start(shared.exchange[(count - 1) % 2], shared.keys(key_use - 1));
+      const Turn turn = shared.turns.begin(count - 1);
+      await_products<0>(share.dq);
+      shared.k_ring.release(key_use - 1);
+      deliver(share, turn, count - 1, owed_slope);
+      owes_dq = false;
+    }
+  }
+
+  JF_INLINE void deliver(const DqShare<Config>& share, Turn turn, u32 step, float d_slope) {
+    static_assert(Config::kSlopeSums == kBackwardWarps);
+    share.deliver(params.scratch, turn, shared.turns.target(step));
+    if (Config::kFindsSlopes)
+      QueryTileScratch<Config>{params.scratch, turn.scratch_index}.add_slope_sum(d_slope, warp);
+    shared.turns.end(step);
   }
 };
 

@@ -13,7 +13,6 @@ constexpr int kBackwardGroups = 2, kBackwardWarps = kBackwardGroups * kGroupWarp
 template <class Config>
 struct BackwardWork : KeyWork<Config> {
   int steps;
-  u32 key_use;  // key tiles loaded before this one: none is, for keys that no query sees
   bool is_end;
 };
 
@@ -28,7 +27,7 @@ template <class Config, class Exchange>
 struct BackwardShared {
   static constexpr int kStages = 2;
 
-  KeyTile<Config, Config::kTileKv> k[1];
+  KeyTile<Config, Config::kTileKv> k[Config::kKeyStages];
   ValueTile<Config, Config::kTileKv> v[1];
   KeyTile<Config, Config::kTileQ> q[kStages];
   ValueTile<Config, Config::kTileQ> d_out[Config::kOutStages];
@@ -38,12 +37,13 @@ struct BackwardShared {
   BiasStages<Config, 1> bias;
   RowTerms<Config::kTileQ> terms[kStages];
   StepNote notes[kStages];
-  TokenRing<1> k_ring, v_ring;
+  TokenRing<Config::kKeyStages> k_ring;
+  TokenRing<1> v_ring;
   TokenRing<kStages> q_ring;
   TokenRing<Config::kOutStages> d_out_ring;
   Ring<1> bias_ring;
   Barrier exchanged[2];
-  SumTurns turns;
+  SumTurns<Config> turns;
   WorkQueue<BackwardWork<Config>> work;
 
   JF_INLINE void init() {
@@ -54,9 +54,13 @@ struct BackwardShared {
     exchanged[0].init(kBackwardWarps);
     exchanged[1].init(kBackwardWarps);
     if (bias.kIsPresent) bias_ring.init(kBackwardWarps);
-    if (Config::kOrdersDq) turns.init(kBackwardWarps);
-    work.init(kBackwardWarps + 1 + Config::kOrdersDq);
+    if (Config::kFindsDq) turns.init(kBackwardWarps);
+    work.init(kBackwardWarps + 1 + Config::kFindsDq);
   }
+
+  JF_INLINE const auto& keys(u32 use) const { return k[k_ring.stage(use)]; }
+  JF_INLINE const auto& queries(u32 step) const { return q[q_ring.stage(step)]; }
+  JF_INLINE const auto& gradients(u32 step) const { return d_out[d_out_ring.stage(step)]; }
 
   JF_INLINE void send_exchange(u32 step) {
     fence_for_async_reads();
@@ -74,19 +78,20 @@ struct BackwardProducer {
   const BackwardParams& params;
   Shared& shared;
 
-  JF_INLINE void load_keys_and_values(const Work& work) const {
+  JF_INLINE void load_keys_and_values(const Work& work, u32 use) const {
     const auto tile = [&](const Sharing& sharing) {
       return TokenTile::of_keys(params.problem, sharing.entry(work.batch), work.kv_head,
                                 work.example.sequence, work.first_key());
     };
     const TokenTile keys = tile(params.problem.key_sharing);
     const TokenTile values = tile(params.problem.value_sharing);
-    if (work.key_use > 0) {
+    if (use > 0) {
       prefetch<ValueTile<Config, kTileKv>>(params.v, values.corner);
       prefetch<KeyTile<Config, kTileKv>>(params.k, keys.corner);
     }
-    shared.v_ring.load(shared.v, work.key_use, params.v, values);
-    shared.k_ring.load(shared.k, work.key_use, params.k, keys);
+    if (Config::kKeyStages > 1) shared.k_ring.load(shared.k, use, params.k, keys);
+    shared.v_ring.load(shared.v, use, params.v, values);
+    if (Config::kKeyStages == 1) shared.k_ring.load(shared.k, use, params.k, keys);
   }
 
   JF_INLINE void claim_and_load_keys() const {
@@ -98,9 +103,8 @@ struct BackwardProducer {
       Work& work = shared.work.reserve(round);
       if (!work.describe(params, order[index])) continue;
       work.steps = work.query_tiles.count();
-      work.key_use = key_use;
       shared.work.publish(round);
-      if (work.steps > 0) load_keys_and_values(work), ++key_use;
+      if (work.steps > 0) load_keys_and_values(work, key_use++);
       shared.work.await_request(round++);
     }
     shared.work.close(round);
@@ -146,26 +150,25 @@ struct BackwardProducer {
     });
   }
 
-  // How many key tiles add to these queries' dq before this one.
-  JF_INLINE u32 turn_of(const Work& work, const StepNote& note) const {
-    const int tile = note.tile.tile();
-    const Span keys = work.example.sequence.band.keys_for({tile * kTileQ, (tile + 1) * kTileQ});
-    static_assert(!Config::kOrdersDq || !Config::kHasPattern);
-    return work.key_tile - u32(keys.begin) / kTileKv;
-  }
-
   JF_INLINE void take_turns() const {
     u32 step = 0;
     shared.work.for_each([&](const Work& work) {
       for (const u32 end = step + work.steps; step != end; ++step) {
-        // The note stays until we are done with it, as its step cannot end before it has a turn.
+        // The stage stays until we are done with it, as its step cannot end before it has a turn.
         shared.q_ring.wait(step);
         const StepNote& note = shared.notes[shared.q_ring.stage(step)];
-        shared.turns.take(step, Scratch{params.scratch, note.scratch_index}.turn(),
-                          turn_of(work, note));
+        const Visitors& visitors = shared.terms[shared.q_ring.stage(step)].visitors;
+        DqTarget<Config>& target = shared.turns.reserve(step);
+        if (work.key_tile == visitors.last) {
+          const Sequence& sequence = work.example.sequence;
+          target = {params.dq.rows<typename Config::QueryGradient>(
+                        work.batch, note.head.head, sequence.query_start, sequence.query_rows),
+                    note.tile.tile() * kTileQ, work.example.scale};
+        }
+        shared.turns.grant(step, params.scratch, note.scratch_index, visitors, work.key_tile);
       }
     });
-    shared.turns.take(step, nullptr, 0);
+    shared.turns.close(step);
   }
 };
 

@@ -19,15 +19,12 @@ struct BackwardStep {
   const StepNote& note = shared.notes[shared.q_ring.stage(count)];
   const int head = note.head.head;
   const TileNote tile = {uniform(note.tile.bits)};
-  const QueryTileScratch<Config> scratch = {params.scratch, note.scratch_index};
   Scorer<Config, kTransposed, kCols> scorer = {params.problem, work.example.scale, tile};
-  float d_slope;
-
-  JF_INLINE int first_query() const { return tile.tile() * Config::kTileQ; }
+  float d_slope = 0.f;
 
   JF_INLINE void prepare() {
     scorer.prepare(work.example, note.head,
-                   {first_query() + within.query, work.first_key() + within.key});
+                   {tile.tile() * Config::kTileQ + within.query, work.first_key() + within.key});
   }
 
   template <class Terms>
@@ -45,31 +42,6 @@ struct BackwardStep {
                               params.problem.head_index(work.batch, head));
     if constexpr (Config::kFindsSlopes) d_slope = scorer.slope_gradient(d_probs);
     scorer.to_product_gradients(d_probs);
-  }
-
-  JF_INLINE void begin_turn() const {
-    if (Config::kOrdersDq) shared.turns.begin(count);
-  }
-
-  // The fragment's rows are channels and its columns are queries.
-  template <int kQueries>
-  JF_INLINE void add_dq(Fragment<kQueries>& dq, int first_channel, int first) const {
-    if constexpr (Config::kSumsDq) {
-      if (Config::kHeadDim % kPanelCols == 0 || first_channel < Config::kHeadDim)
-        scratch.add(dq, first_channel, first);
-    } else {
-      Fragment<kQueries> scaled = dq;
-      if (Config::kAppliesScale) scaled.scale(work.example.scale);
-      const auto rows = params.dq.rows<typename Config::QueryGradient>(work.batch, head, 0,
-                                                                       params.problem.query_rows);
-      store_channels<Config::kHeadDim>(scaled, rows, first_query() + first, first_channel);
-    }
-  }
-
-  JF_INLINE void end_turn() const {
-    static_assert(Config::kSlopeSums == kBackwardWarps);
-    if (Config::kFindsSlopes) scratch.add_slope_sum(d_slope, warp);
-    if (Config::kOrdersDq) shared.turns.end(count);
   }
 };
 

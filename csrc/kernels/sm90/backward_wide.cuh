@@ -1,4 +1,4 @@
-// The backward step for head sizes above 128, where one group cannot hold 64 keys' dk and dv.
+// The backward step for heads so wide that one group cannot hold 64 keys' dk and dv.
 //
 // Each group computes the scores of half the keys, and shares them through shared memory:
 //   scores = q k^T            d_probs = d_out v^T
@@ -54,80 +54,103 @@ JF_INLINE void pin(OwnPanels<kChannels, kFirst, kKeys>& own) {
     pin(own.panels[i]);
 }
 
+// A group that takes panels of dk and dv, however the scores are divided.
 template <class Config, int kGroup>
-struct WideGroup {
-  using Element = typename Config::Element;
-  static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv, kOwnKeys = kTileKv / 2;
+struct PanelGroup {
+  static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
-  static_assert(!Config::kFindsDq && kTileQ == 64 && kHeadDim <= 4 * kPanelCols);
-
-  using Step = BackwardStep<Config, WideShared<Config>, false, kOwnKeys>;
+  static_assert(Config::kKeyStages == 1 && kHeadDim <= 4 * kPanelCols);
+  template <int kCols>
+  using Packed = PackedFragment<typename Config::Element, kCols>;
 
   const BackwardParams& params;
   WideShared<Config>& shared;
   const int warp;
   const int warp_row = warp % kGroupWarps * 16;
+  u32 count = 0, key_use = 0;  // steps and key tiles before the present ones
   // With an odd number of panels, each group has the larger share of one gradient.
   OwnPanels<kHeadDim, 1 - kGroup, kTileKv> dk;
   OwnPanels<kValueDim, kGroup, kTileKv> dv;
 
+  JF_INLINE void start() {}
+  JF_INLINE void finish() {}
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
 
-  JF_INLINE void share_scores(Step& step) {
-    const u32 count = step.count;
-    const auto& q = shared.q[shared.q_ring.stage(count)];
-    const TermsOfRows terms(shared.terms[shared.q_ring.stage(count)], warp_row);
-    const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
-    auto& exchange = shared.exchange[count % 2];
-    constexpr int kFirstKey = kGroup * kOwnKeys;
-    Fragment<kOwnKeys> scores, d_scores;
-    PackedFragment<Element, kOwnKeys> packed;
-
-    start_product<kHeadDim, kOverwrite>(scores, q.summed_along_columns(),
-                                        shared.k[0].summed_along_columns(kFirstKey));
+  template <class Step, int kCols>
+  JF_INLINE void share_probabilities(Step& step, const TermsOfRows& terms, Fragment<kCols>& probs,
+                                     Fragment<kCols>& d_probs) {
+    const int first_query = kTileQ > 64 ? 64 * kGroup : 0, first_key = step.within.key;
+    start_product<kHeadDim, kOverwrite>(probs,
+                                        shared.queries(count).summed_along_columns(first_query),
+                                        shared.k[0].summed_along_columns(first_key));
     shared.d_out_ring.wait(count);
-    start_product<kValueDim, kOverwrite>(d_scores, d_out.summed_along_columns(),
-                                         shared.v[0].summed_along_columns(kFirstKey));
+    start_product<kValueDim, kOverwrite>(d_probs,
+                                         shared.gradients(count).summed_along_columns(first_query),
+                                         shared.v[0].summed_along_columns(first_key));
     step.prepare();
 
-    await_products<1>(scores);
-    shared.k_ring.release(0, step.tile.is_last());
-    step.find_probabilities(scores, terms);
-    Fragment<kOwnKeys> kept = scores;
+    await_products<1>(probs);
+    if (!Config::kFindsDq) shared.k_ring.release(0, step.tile.is_last());
+    step.find_probabilities(probs, terms);
+    Fragment<kCols> kept = probs;
     step.scorer.drop(kept);
+    Packed<kCols> packed;
     packed.pack(kept);
-    exchange.probs.store(packed, warp_row, kFirstKey);
+    shared.exchange[count % 2].probs.store(packed, step.within.query, first_key);
 
-    await_products<0>(d_scores);
+    await_products<0>(d_probs);
     shared.v_ring.release(0, step.tile.is_last());
-    step.find_gradients(d_scores, scores, terms);
-    packed.pack(d_scores);
-    exchange.d_scores.store(packed, warp_row, kFirstKey);
-    shared.send_exchange(count);
   }
 
-  // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, u32 count) {
-    shared.q_ring.wait(count);
-    Step step = {params, shared, work, count, warp, {warp_row, kGroup * kOwnKeys}};
-    share_scores(step);
+  template <class Step, int kCols>
+  JF_INLINE Packed<kCols> share_gradients(Step& step, const TermsOfRows& terms,
+                                          const Fragment<kCols>& probs, Fragment<kCols>& d_probs) {
+    step.find_gradients(d_probs, probs, terms);
+    Packed<kCols> packed;
+    packed.pack(d_probs);
+    shared.exchange[count % 2].d_scores.store(packed, step.within.query, step.within.key);
+    shared.send_exchange(count);
+    return packed;
+  }
+
+  // Ends the step.
+  template <class Meanwhile>
+  JF_INLINE void add_shared(Meanwhile meanwhile) {
     const auto& exchange = shared.exchange[count % 2];
-    const auto& q = shared.q[shared.q_ring.stage(count)];
-    const auto& d_out = shared.d_out[shared.d_out_ring.stage(count)];
     shared.await_exchange(count);
-    dv.template start_adding<kTileQ>(d_out, exchange.probs);
-    dk.template start_adding<kTileQ>(q, exchange.d_scores);
+    dv.template start_adding<kTileQ>(shared.gradients(count), exchange.probs);
+    dk.template start_adding<kTileQ>(shared.queries(count), exchange.d_scores);
+    meanwhile();
     await_products<decltype(dk)::kCount>(dv);
     shared.d_out_ring.release(count);
     await_products<0>(dk);
-    shared.q_ring.release(count);
-    return step.tile.is_last();
+    shared.q_ring.release(count++);
   }
 
   template <class T>
   JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale, float gain) {
     dv.write(dv_rows, first_key, warp_row, Config::kHasDropout ? gain : 1.f);
     dk.write(dk_rows, first_key, warp_row, scale);
+  }
+};
+
+template <class Config, int kGroup>
+struct WideGroup : PanelGroup<Config, kGroup> {
+  static constexpr int kOwnKeys = Config::kTileKv / 2;
+  static_assert(!Config::kFindsDq && Config::kTileQ == 64);
+
+  // Returns whether this was the keys' last step.
+  JF_INLINE bool run(const BackwardWork<Config>& work, bool) {
+    auto& shared = this->shared;
+    shared.q_ring.wait(this->count);
+    BackwardStep<Config, WideShared<Config>, false, kOwnKeys> step = {
+        this->params, shared, work, this->count, this->warp, {this->warp_row, kGroup * kOwnKeys}};
+    const TermsOfRows terms(shared.terms[shared.q_ring.stage(this->count)], this->warp_row);
+    Fragment<kOwnKeys> probs, d_scores;
+    this->share_probabilities(step, terms, probs, d_scores);
+    this->share_gradients(step, terms, probs, d_scores);
+    this->add_shared([] {});
+    return step.tile.is_last();
   }
 };
 

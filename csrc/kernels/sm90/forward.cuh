@@ -76,7 +76,7 @@ struct ForwardConsumer {
       if (!group.begin_work()) break;
       start_both();
       const PerRow normalisers = group.write_stats();
-      group.template absorb_scores<1>();
+      group.absorb_first_scores();
       await_values();
       group.write_output(normalisers);
     }

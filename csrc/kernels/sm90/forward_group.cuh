@@ -54,20 +54,29 @@ struct ForwardGroup {
   // Leaves exp(score - max) in `scores`.
   template <int kInFlight>
   JF_INLINE void absorb_scores() {
-    const auto& work = shared.work[round];
-    Scorer<Config, false, kTileKv> scorer(params.problem, scale, note);
-    scorer.prepare(work.example, work.head,
-                   {work.first_row() + row_in_tile(), note.tile() * kTileKv});
-    await_products<kInFlight>(scores);
-    if (Shared::kLoadsValues) shared.k_ring.release(step);
-    shared.q_ring.release(round, note.is_last());
-    scorer.to_scores(scores, shared.bias.template read<false, kTileKv>(shared.bias_ring, step,
-                                                                       {row_in_tile(), 0}));
-    shared.bias.release(shared.bias_ring, step);
-    shrinks = false;
-    softmax.template update<Config::kMaxMayLag>(scores, scorer.factor(), [&] { shrinks = true; });
-    scorer.drop(scores);
+    auto scorer = prepared_scorer<kTileKv>();
+    await_scores<kInFlight>();
+    absorb(scorer, scores);
     pin(scores);
+  }
+
+  // The same for an item's first tile. That is the last along the keys, where a length or a causal
+  // mask often leaves a warp only the first few columns.
+  JF_INLINE void absorb_first_scores() {
+    if constexpr (Config::kTrimsFirstTile) {
+      const auto& work = shared.work[round];
+      const Span queries = work.queries(work.first_row() + row_in_tile(), 16);
+      const int end = work.example.sequence.band.keys_for(queries).end;
+      const int columns = uniform(end - note.tile() * kTileKv);
+      constexpr int kQuarter = ceil_div(kTileKv, 64) * 16, kHalf = ceil_div(kTileKv, 32) * 16;
+      await_scores<1>();
+      columns <= kQuarter ? absorb_columns<kQuarter>()
+      : columns <= kHalf  ? absorb_columns<kHalf>()
+                          : absorb_columns<kTileKv>();
+      pin(scores);
+    } else {
+      absorb_scores<1>();
+    }
   }
 
   // The two halves of the previous item's epilogue: the first may run under its last product.
@@ -83,6 +92,43 @@ struct ForwardGroup {
     out.scale(normalisers);
     work.write(params, out, work.first_row() + row_in_tile(), first_channel());
     shared.work.done(round - 1).arrive_as_warp();
+  }
+
+  template <int kCols>
+  JF_INLINE auto prepared_scorer() const {
+    const auto& work = shared.work[round];
+    Scorer<Config, false, kCols> scorer(params.problem, scale, note);
+    scorer.prepare(work.example, work.head,
+                   {work.first_row() + row_in_tile(), note.tile() * kTileKv});
+    return scorer;
+  }
+
+  template <int kInFlight>
+  JF_INLINE void await_scores() {
+    await_products<kInFlight>(scores);
+    if (Shared::kLoadsValues) shared.k_ring.release(step);
+    shared.q_ring.release(round, note.is_last());
+  }
+
+  template <int kCols>
+  JF_INLINE void absorb(Scorer<Config, false, kCols>& scorer, Fragment<kCols>& tile) {
+    scorer.to_scores(
+        tile, shared.bias.template read<false, kCols>(shared.bias_ring, step, {row_in_tile(), 0}));
+    shared.bias.release(shared.bias_ring, step);
+    shrinks = false;
+    softmax.template update<Config::kMaxMayLag>(tile, scorer.factor(), [&] { shrinks = true; });
+    scorer.drop(tile);
+  }
+
+  template <int kCols>
+  JF_INLINE void absorb_columns() {
+    auto scorer = prepared_scorer<kCols>();
+    Fragment<kCols> first;
+    JF_UNROLL for (int i = 0; i < first.kSize; ++i)
+      first[i] = scores[i];
+    absorb(scorer, first);
+    JF_UNROLL for (int i = 0; i < scores.kSize; ++i)
+      scores[i] = i < first.kSize ? first[i] : 0.f;
   }
 };
 

@@ -187,8 +187,8 @@ struct WorkQueue {
   }
 };
 
-// Lets warpgroups issue their products in turn, so that one's softmax runs under another's
-// products.
+// Lets warpgroups go through a part of their step in turn, from group 0 on, so that one's softmax
+// runs under another's products. Left alone, they would do the same thing at the same time.
 template <int kGroups>
 struct Turns {
   int group;

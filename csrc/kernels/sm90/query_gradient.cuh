@@ -12,6 +12,7 @@
 //   k, note    key warp      each consumer group, after the tile's dq
 //   v          value warp    each consumer group, after the tile's d_out * v
 //   bias       bias warp     each consumer warp, after adding it
+//   turns      each consumer group lets the other start its arithmetic
 #pragma once
 
 #include "backward_scratch.cuh"
@@ -32,13 +33,14 @@ struct QueryGradientConsumer {
   const QueryGradientParams& params;
   QueryGradientShared<Config>& shared;
   const int warp;
+  const Turns<2> turns = {warp / kGroupWarps};
   u32 round = 0, step = 0;
   Fragment<Config::kHeadDim> dq;
   float d_slope;
 
   // Returns whether this was the queries' last step.
   JF_INLINE bool add_keys(const QueryWork<Config>& work, const TermsOfRows& terms) {
-    const u32 query_stage = shared.q_ring.stage(round), first_row = warp / kGroupWarps * 64;
+    const u32 query_stage = shared.q_ring.stage(round), first_row = 64 * turns.group;
     const auto& k = shared.keys(step);
     Fragment<kTileKv> scores, d_scores;
     PackedFragment<Element, kTileKv> packed;
@@ -56,6 +58,7 @@ struct QueryGradientConsumer {
     scorer.prepare(work.example, work.head, {work.first_query + 16 * warp, note.tile() * kTileKv});
 
     await_products<1>(scores);
+    turns.wait();
     shared.q_ring.release(round, note.is_last());
     scorer.to_scores(
         scores, shared.bias.template read<false, kTileKv>(shared.bias_ring, step, {16 * warp, 0}));
@@ -71,12 +74,14 @@ struct QueryGradientConsumer {
     scorer.to_product_gradients(d_scores);
     packed.pack(d_scores);
     start_product<kTileKv, kAdd>(dq, packed, k.summed_along_rows());
+    turns.pass();
     await_products<0>(dq, packed);
     shared.k_ring.release(step++);
     return note.is_last();
   }
 
   JF_INLINE void run() {
+    turns.start();
     for (; !uniform(int(shared.work.wait(round).is_end)); ++round) {
       const auto& work = shared.work[round];
       const int first_query = work.first_query + 16 * warp;

@@ -106,7 +106,7 @@ struct Feed<Config, Tile, 0, Arrival, 0> {
 template <class Config>
 struct QueryShared {
   using Element = typename Config::Element;
-  static constexpr int kTileKv = Config::kTileKv, kBiasStages = 2;
+  static constexpr int kTileKv = Config::kTileKv, kBiasStages = Config::kBiasStages;
   static constexpr int kGroups = Config::kTileQ / 64 * Config::kChannelParts;
   // Without stages of their own, values are read from the keys'.
   static constexpr bool kLoadsValues = Config::kValueStages > 0;

@@ -1,9 +1,9 @@
-// Last kernel of the backward pass: turns the sums into dq. Each warp takes 16 channels of a tile.
+// Turns the portable backward's sums into dq. Each warp takes 16 channels of a tile.
 #pragma once
 
-#include "backward_scratch.cuh"
+#include "sm80/query_sums.cuh"
 
-namespace jaxflash {
+namespace jaxflash::sm80 {
 
 template <class Config>
 JF_INLINE void backward_finish(const FinishParams& params) {
@@ -15,11 +15,11 @@ JF_INLINE void backward_finish(const FinishParams& params) {
 
   Fragment<Config::kSlotRows> dq = {};
   if (!place.is_padding(problem)) {
-    dq = place.in(params.scratch, problem).read(first_channel);
+    dq = QuerySums<Config>{place.in(params.scratch, problem)}.read(first_channel);
     if (Config::kAppliesScale) dq.scale(problem.scale.scalar<float>(place.owner.example, 0));
   }
   const auto rows = place.template rows<typename Config::QueryGradient>(params.dq);
   store_channels<Config::kHeadDim>(dq, rows, place.first_query(), first_channel);
 }
 
-}  // namespace jaxflash
+}  // namespace jaxflash::sm80

@@ -1,0 +1,43 @@
+// The float32 sums of one query tile's dq, which backward_prepare.cuh zeroes.
+//
+// They are transposed and in register order, 16 channels by 8 queries at a time. There the four
+// floats of a lane lie side by side if one instruction can add them, and 32 apart if not. Every
+// access is then contiguous.
+#pragma once
+
+#include "backward_scratch.cuh"
+
+namespace jaxflash::sm80 {
+
+// The rows of these fragments are channels, and their columns are queries.
+template <class Config>
+struct QuerySums {
+  QueryTileScratch<Config> tile;
+
+  template <int kCols>
+  JF_INLINE void add(const Fragment<kCols>& dq, int first_channel, int first_query) const {
+    float* const start = tile.sums() + (first_channel * Config::kSlotRows + 16 * first_query);
+    JF_UNROLL for (int i = 0; i < dq.kSize; i += Config::kAddsVectors ? 4 : 1) {
+      if constexpr (Config::kAddsVectors) {
+        add_to_global(reinterpret_cast<float4*>(start) + 8 * i + lane_index(), dq.four(i));
+      } else {
+        atomicAdd(start + 32 * i + lane_index(), dq[i]);
+      }
+    }
+  }
+
+  JF_INLINE Fragment<Config::kSlotRows> read(int first_channel) const {
+    const float* const start = tile.sums() + first_channel * Config::kSlotRows;
+    Fragment<Config::kSlotRows> dq = {};
+    JF_UNROLL for (int i = 0; i < dq.kSize; i += Config::kAddsVectors ? 4 : 1) {
+      if constexpr (Config::kAddsVectors) {
+        dq.add_four(i, __ldg(reinterpret_cast<const float4*>(start) + 8 * i + lane_index()));
+      } else {
+        dq[i] = __ldg(start + 32 * i + lane_index());
+      }
+    }
+    return dq;
+  }
+};
+
+}  // namespace jaxflash::sm80
