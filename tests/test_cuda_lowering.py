@@ -68,14 +68,14 @@ def test_scratch_is_one_float32_copy_of_the_query_and_row_statistics():
 def test_new_shapes_and_scales_reuse_the_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_memory", {})
-    first = lower((2, 4096, 4, 32))
+    first = lower((2, 4000, 4, 32))
     lower((3, 5000, 6, 32), (3, 2000, 2, 32), scale=-0.3)
     assert len(list(tmp_path.iterdir())) == 1
 
     # Compiling again gives the same bytes, as JAX's own compilation cache needs.
     monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path / "empty"))
     cache._memory.clear()
-    assert lower((2, 4096, 4, 32)) == first
+    assert lower((2, 4000, 4, 32)) == first
 
 
 def test_float64_is_refused_with_a_remedy():
@@ -87,6 +87,8 @@ def test_float64_is_refused_with_a_remedy():
 def test_too_many_tiles_are_refused():
     with pytest.raises(ValueError, match=r"`query` of shape \(65536, 1, 65536, 8\).*Split"):
         lower((65536, 1, 65536, 8))
+    with pytest.raises(ValueError, match=rf"`segment_ids` makes {2**36} tiles.*Split"):
+        lower((1, 2**25, 1, 64), mask=jaxflash.masks.prefix(5))
 
 
 @pytest.mark.parametrize("setting", ["JAXFLASH_ARCH", "JAXFLASH_PORTABLE"])

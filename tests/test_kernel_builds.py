@@ -49,7 +49,7 @@ OPTIONS = {
     "reproducible": dict(reproducible=True),
     "scale": dict(scale=shaped()),
     "grouped": dict(key_heads=1),
-    "one_key_tile": dict(key_length=64),
+    "one_key_tile": dict(key_length=112),
     "half": dict(dtype=jnp.float16),
     "float32": dict(dtype=jnp.float32),
     "highest": dict(dtype=jnp.float32, precision="highest"),

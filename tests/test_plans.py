@@ -72,3 +72,16 @@ def test_a_reproducible_paged_plan_ignores_the_batch(monkeypatch, family):
         for *sizes, sequences in calls
     }
     assert len(plans) == 1
+
+
+@pytest.mark.parametrize("family", [hopper, portable])
+def test_few_long_items_divide_their_queries(monkeypatch, family):
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
+
+    def splits(batch, queries):
+        sizes = Sizes((batch,), 2, 2, queries, 100, 128, 128)
+        request = Request(sizes, Variant(), Features(), Partition(), device.card())
+        return family.backward(request).splits.query_splits
+
+    assert splits(1, 8192) > 16
+    assert splits(1, 128) == splits(1000, 8192) == 1

@@ -173,3 +173,25 @@ def test_more_tiles_than_a_gpu_has_multiprocessors(backend, variant):
         query_offset=np.linspace(-200, 120, batch).astype(np.int32),
     )
     assert_accurate(problem)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize(
+    ("query_length", "key_length", "head_size"),
+    [(2500, 77, 64), (1900, 112, 40), (2100, 300, 128), (197, 197, 64), (290, 700, 72)],
+)
+def test_few_keys_and_short_queries(query_length, key_length, head_size, reproducible):
+    """A GPU divides the first three among blocks by queries, and fits its tiles to the others."""
+    problem = random_problem(
+        3,
+        query_length,
+        2,
+        head_size,
+        key_length=key_length,
+        key_value_seq_lengths=np.array([key_length, 0, key_length // 2], np.int32),
+        query_seq_lengths=np.array([query_length, 5, query_length // 3], np.int32),
+        with_residual=not reproducible,
+        reproducible=reproducible,
+    )
+    assert_accurate(problem)

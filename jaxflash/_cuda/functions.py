@@ -13,6 +13,7 @@ from jaxflash._functions import cpp
 from jaxflash._functions.derivatives import differentiate
 from jaxflash._functions.program import MAX_ARRAYS
 from jaxflash._jit.source import Config
+from jaxflash._plan.request import has_16_bit_results
 
 _BINS, _EXPONENTS_IN_A_BIN = 32, 8  # see ExactSum in array_gradients.cuh
 _EXACT_SUM_WORDS = 2 * (_BINS + 1)
@@ -24,7 +25,7 @@ def mask_source(call: Call) -> str:
 
 def score_source(call: Call, wanted: tuple[int, ...]) -> str:
     program = call.variant.score_function
-    is_16_bit = call.features.terms == 1 and not call.variant.returns_residual
+    is_16_bit = has_16_bit_results(call.variant, call.features.terms)
     return cpp.score_struct(program, wanted, may_be_rough=is_16_bit) if program else ""
 
 

@@ -59,10 +59,16 @@ def _kept(program: Program, wanted: Wanted, dtype: np.dtype) -> Kept:
     return Kept.SLOPES if dtype == jnp.bfloat16 else Kept.SCORES
 
 
+def has_16_bit_results(variant: Variant, terms: int) -> bool:
+    """The hardware's tanh is too rough for any others."""
+    return terms == 1 and not variant.returns_residual
+
+
 def _needs_exact_tanh(variant: Variant, terms: int) -> bool:
-    """The hardware's is too rough for a float32 result."""
     cap = variant.soft_cap
-    return cap is not None and (variant.returns_residual or terms > 1 or cap > MOST_ROUGH_TANH_GAIN)
+    return cap is not None and (
+        cap > MOST_ROUGH_TANH_GAIN or not has_16_bit_results(variant, terms)
+    )
 
 
 @dataclass(frozen=True)

@@ -177,12 +177,14 @@ def mask_function():
 
 CASES = dict(
     train_64=partial(training, 3, (333, 333), (2, 2), 64, ragged=False, is_causal=True),
-    # Hopper sums dq beyond 704 keys, or 1,536 if reproducible.
-    train_128=partial(training, 2, (150, 777), (2, 1), 128),
-    train_128_reproducible=partial(training, 2, (150, 1601), (2, 1), 128, reproducible=True),
+    train_128=partial(training, 2, (150, 401), (2, 1), 128),
+    train_128_reproducible=partial(training, 2, (150, 401), (2, 1), 128, reproducible=True),
     train_256=partial(training, 2, (150, 203), (2, 1), 256, jnp.float16, is_causal=True),
     # More items than multiprocessors, so that persistent blocks claim a second.
-    train_many_heads=partial(training, 3, (21, 37), (48, 48), 40, ragged=False),
+    train_many_heads=partial(training, 3, (21, 137), (24, 24), 40, ragged=False),
+    train_few_keys=partial(training, 3, (1500, 77), (1, 1), 64),
+    train_72=partial(training, 2, (185, 203), (2, 1), 72),
+    train_160=partial(training, 2, (150, 203), (2, 1), 160, is_causal=True),
     float32=partial(training, 2, (150, 203), (2, 1), 64, np.float32, is_causal=True),
     float32_highest=partial(training, 2, (70, 133), (2, 1), 64, np.float32, precision="highest"),
     every_option=every_option,
