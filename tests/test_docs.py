@@ -1,4 +1,4 @@
-"""The manual's code runs, and its signatures and pictures are those of the package."""
+"""The manual's code runs, its links hold, and its signatures and pictures are the package's."""
 
 import inspect
 import re
@@ -11,6 +11,17 @@ import pytest
 import jaxflash
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ["../README.md", *sorted(path.name for path in DOCS.glob("*.md"))]
+SIGNATURES = {
+    "reference.md": [
+        "dot_product_attention",
+        "varlen_attention",
+        "paged_attention",
+        "write_pages",
+        "quantize",
+    ],
+    "ring.md": ["ring_attention", "merge_attention"],
+}
 
 
 def run_code_of(page):
@@ -27,30 +38,15 @@ def drawing():
     return runpy.run_path(str(DOCS / "draw_masks.py"))
 
 
-@pytest.mark.parametrize(
-    ("page", "functions"),
-    [
-        (
-            "reference.md",
-            [
-                "dot_product_attention",
-                "varlen_attention",
-                "paged_attention",
-                "write_pages",
-                "quantize",
-            ],
-        ),
-        ("ring.md", ["ring_attention", "merge_attention"]),
-    ],
-)
-def test_a_page_runs_and_has_the_real_signatures(on_cpu, page, functions):
+@pytest.mark.parametrize("page", SIGNATURES)
+def test_a_page_runs_and_has_the_real_signatures(on_cpu, page):
     def parameters(function):
         return [
             (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
         ]
 
     names = run_code_of(page)
-    for name in functions:
+    for name in SIGNATURES[page]:
         assert parameters(names[name]) == parameters(getattr(jaxflash, name))
 
 
@@ -99,3 +95,24 @@ def test_the_readme_runs(on_cpu):
 
 def test_the_page_on_migrating_runs(on_cpu):
     assert run_code_of("migrating.md")["decoded"].shape == (2, 1, 4, 32)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_code_escapes_these_tests(page):
+    openings = re.findall(r"^.*(?:```|~~~).*$", (DOCS / page).read_text("utf-8"), re.MULTILINE)[::2]
+    assert {*openings} <= {"```python", "```sh", "```text"}
+    if "```python" in openings:
+        own_source = Path(__file__).read_text("utf-8")
+        assert f'run_code_of("{page}")' in own_source or page in SIGNATURES
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", (DOCS / page).read_text("utf-8"), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)(.*?)\)", prose):
+        name, _, anchor = link.partition("#")
+        target = (DOCS / page).parent / name if name else DOCS / page
+        assert target.is_file(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", x.lower().replace(" ", "-")) for x in headings]
