@@ -6,6 +6,7 @@ add_library(jaxflash_cpu STATIC
   operands.cc
   parallel.cc
   schedule.cc
+  segment_reach.cc
   sides.cc
   tile_mask.cc
   simd/avx2.cc

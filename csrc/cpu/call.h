@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cpu/segment_reach.h"
 #include "kernels/band.h"
 #include "kernels/side.h"
 
@@ -67,6 +68,7 @@ struct Sides {
   double soft_cap;                   // 0 for none
   u32 dropout_threshold;
   double dropout_gain;
+  SegmentReach reach = {};
 
   Sequence sequence(int example) const {
     Sequence row;

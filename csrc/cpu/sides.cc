@@ -151,6 +151,16 @@ std::vector<PatternNode> check_pattern(const FullSide& full, xla::ffi::Span<cons
   return nodes;
 }
 
+// Segment ids that hide their scores whatever the rest of the pattern says, or null.
+const Side* binding_segments(const std::vector<PatternNode>& nodes, int index) {
+  if (index < 0) return nullptr;
+  const PatternNode& node = nodes[index];
+  if (node.kind == PatternKind::kSegments && node.operand.heads == 1) return &node.operand;
+  if (node.kind != PatternKind::kBoth) return nullptr;
+  const Side* first = binding_segments(nodes, node.first_part);
+  return first ? first : binding_segments(nodes, index - 1);
+}
+
 }  // namespace
 
 Sides check_sides(const Inputs& inputs, const Extents& batch_shape, const Buffers& arguments,
@@ -158,22 +168,25 @@ Sides check_sides(const Inputs& inputs, const Extents& batch_shape, const Buffer
   const FullSide full(inputs.shape, batch_shape);
   const DataType real = inputs.query.dtype == Dtype::kFloat64 ? DataType::F64 : DataType::F32;
   const std::optional<Array> bias = arguments.find("bias");
-  const Sides sides{check_side(full, arguments.get("scale"), real),
-                    check_side(full, arguments.get("sequences"), DataType::S32, 1,
-                               sizeof(Sequence) / sizeof(int)),
-                    check_bias(full, bias, real),
-                    check_option(full, arguments.find("slopes"), real),
-                    check_option(full, arguments.find("sinks"), real),
-                    check_option(full, arguments.find("seeds"), DataType::U32),
-                    check_page_table(full, arguments),
-                    check_option(full, arguments.find("value_scale"), real),
-                    bias ? kernel_dtype(*bias) : inputs.query.dtype,
-                    check_pattern(full, attributes.pattern, arguments.all("patterns")),
-                    attributes.soft_cap,
-                    attributes.dropout_threshold,
-                    attributes.dropout_gain};
+  Sides sides{check_side(full, arguments.get("scale"), real),
+              check_side(full, arguments.get("sequences"), DataType::S32, 1,
+                         sizeof(Sequence) / sizeof(int)),
+              check_bias(full, bias, real),
+              check_option(full, arguments.find("slopes"), real),
+              check_option(full, arguments.find("sinks"), real),
+              check_option(full, arguments.find("seeds"), DataType::U32),
+              check_page_table(full, arguments),
+              check_option(full, arguments.find("value_scale"), real),
+              bias ? kernel_dtype(*bias) : inputs.query.dtype,
+              check_pattern(full, attributes.pattern, arguments.all("patterns")),
+              attributes.soft_cap,
+              attributes.dropout_threshold,
+              attributes.dropout_gain};
   if (sides.sequences.heads != 1) refuse("`sequences` must be the same for all heads.");
   check_table(inputs.shape, sides);
+  if (const Side* ids = binding_segments(sides.pattern, int(sides.pattern.size()) - 1)) {
+    sides.reach = SegmentReach(*ids, inputs.shape.examples());
+  }
   return sides;
 }
 

@@ -33,7 +33,7 @@ class Backward {
       dv_.clear(keys);
     }
     RowSpan rows = problem.within_length(
-        task.finds_dq ? task.rows : tiles_holding(problem.band().queries_for(task.keys)));
+        task.finds_dq ? task.rows : tiles_holding(problem.queries_for(task.keys)));
     for (; rows.begin < rows.end; rows.begin += kBlockRows) run_block(task, problem, rows);
 
     if (task.finds_dq) {

@@ -45,6 +45,11 @@ class Problem {
     return tile.positions[row] + sequence_.query_offset;
   }
 
+  // At least the queries that see any of these keys.
+  Span queries_for(Span keys) const {
+    return band().queries_for(keys).overlap(sides_.reach.queries_for(example_, keys));
+  }
+
   RowSpan within_length(RowSpan rows) const {
     return {rows.begin, std::min(rows.end, live_rows())};
   }
@@ -75,7 +80,8 @@ class Problem {
   void for_visible_tiles(const RowBlock<kMaxTiles>& block, Span keys, Load load,
                          Attend attend) const {
     keys = band().keys_for(block.queries()).overlap(keys);
-    const Span key_tiles = keys.tiles(kTileKeys);
+    const Span key_tiles =
+        keys.overlap(sides_.reach.keys_for(example_, block.queries())).tiles(kTileKeys);
     TileMask mask;
     for (int number = key_tiles.begin; number < key_tiles.end; ++number) {
       const Span candidates = keys_in(number, kTileKeys, keys);
