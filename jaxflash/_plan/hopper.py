@@ -71,7 +71,10 @@ def _narrow_queries(request: Request) -> int:
     if widest <= 80 and features.count == 0:
         return _fitted_queries(request, 96)
     if widest <= 128:
-        return 32 if features.count >= (3 if widest > 96 else 4) else 64
+        if features.count >= (3 if widest > 96 else 4):
+            return 32
+        has_more_sums = widest > 96 and (features.finds_slopes or features.finds_arrays)
+        return 64 if not has_more_sums else 32 if features.needs_round_tiles else 48
     return 48 if sizes.head_dim + sizes.value_dim <= 320 and features.count == 0 else 0
 
 

@@ -89,6 +89,7 @@ class Features:
     has_function: bool = False  # for scores
     kept: Kept = Kept.NOTHING
     finds_arrays: bool = False  # the gradients of those that the function reads
+    finds_slopes: bool = False
 
     @classmethod
     def of(
@@ -119,6 +120,7 @@ class Features:
             if program and wanted
             else Kept.NOTHING,
             finds_arrays=bool(wanted and wanted.arrays),
+            finds_slopes=bool(wanted and wanted.slopes),
         )
 
     @property
