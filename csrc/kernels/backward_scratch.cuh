@@ -77,7 +77,7 @@ struct BlockSlot {
 
   JF_INLINE bool is_used() const { return Tiles::is_used(owner); }
   JF_INLINE int first_query() const { return owner.tile * Config::kSlotRows; }
-  // The main kernel never visits such a tile, so its sums are left alone.
+  // The main kernel never visits such a tile.
   JF_INLINE bool is_padding(const Problem& problem) const {
     return problem.has_lengths &&
            first_query() >= problem.sequence(owner.example).band.query_length;

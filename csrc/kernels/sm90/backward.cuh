@@ -7,8 +7,8 @@
 // dq is summed in global memory (see sum_turns.cuh), unless it is left to query_gradient.cuh. The
 // scale is applied to dk and dq once, at the end.
 // In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two keep
-// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh,
-// backward_wide.cuh or backward_few_keys.cuh does.
+// dq's turns. Two warpgroups compute, dividing a step as backward_narrow.cuh, backward_wide.cuh or
+// backward_few_keys.cuh does.
 //
 //   barriers    filled by             freed by
 //   work        key warp              every other warp, after the item's last use
@@ -18,6 +18,7 @@
 //   d_out       query warp            each group, after the step's dv
 //   exchanged   every consumer warp   the next step's exchange, as there are two buffers
 //   granted     first turn warp       second turn warp, once every consumer warp has added
+//   turns       each narrow group lets the other start its arithmetic
 #pragma once
 
 #include "sm90/backward_few_keys.cuh"

@@ -89,6 +89,7 @@ struct BackwardProducer {
       prefetch<ValueTile<Config, kTileKv>>(params.v, values.corner);
       prefetch<KeyTile<Config, kTileKv>>(params.k, keys.corner);
     }
+    // In the order in which their stages become free.
     if (Config::kKeyStages > 1) shared.k_ring.load(shared.k, use, params.k, keys);
     shared.v_ring.load(shared.v, use, params.v, values);
     if (Config::kKeyStages == 1) shared.k_ring.load(shared.k, use, params.k, keys);

@@ -1,4 +1,4 @@
-// What both shapes of the Hopper backward kernel do alike with one tile of keys and one of queries.
+// What all shapes of the Hopper backward kernel do alike with one tile of keys and one of queries.
 #pragma once
 
 #include "sm90/backward_pipeline.cuh"
