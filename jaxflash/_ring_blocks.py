@@ -1,5 +1,6 @@
 """The fused kernels on one piece of the queries and one of the keys, and their running softmax."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -50,7 +51,7 @@ class Block(NamedTuple):
         offset = as_position(shared.offset + query_start - key_start)
         ids = [] if query_ids is None else [_masks.Segments(query_ids, key_ids, "segment_ids")]
         mask = _masks.all_of([*shared.windows, *ids])
-        return _call.assemble(
+        operands, variant = _call.assemble(
             [query, key, value],
             _axis(sizes.query_length, shared.query_lengths, query_start),
             _axis(sizes.key_length, shared.key_lengths, key_start),
@@ -59,6 +60,7 @@ class Block(NamedTuple):
             heads_first=heads_first,
             is_ragged=shared.query_lengths is not None or shared.key_lengths is not None,
         )
+        return operands, replace(variant, has_partial_rows=True)
 
 
 def _axis(tokens: int, lengths: jax.Array | None, start: jax.Array) -> _sequences.Axis:

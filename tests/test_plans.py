@@ -85,3 +85,11 @@ def test_few_long_items_divide_their_queries(monkeypatch, family):
 
     assert splits(1, 8192) > 16
     assert splits(1, 128) == splits(1000, 8192) == 1
+
+
+def test_a_block_of_a_longer_row_takes_delta_from_the_output(monkeypatch):
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
+    for is_partial in False, True:
+        sizes, variant = Sizes((2,), 2, 2, 500, 77, 64, 64), Variant(has_partial_rows=is_partial)
+        request = Request(sizes, variant, Features(), Partition(), device.card())
+        assert hopper.backward(request).reads_output == is_partial

@@ -103,7 +103,8 @@ def _wide_tiling(request: Request) -> _KeyTiling:
 def _has_few_keys(request: Request) -> bool:
     """As few as backward_few_keys.cuh has shared memory for."""
     is_plain = request.features.count == 0 and request.features.terms == 1
-    return is_plain and request.widest <= 64 and request.sizes.key_length <= 112
+    is_small = request.widest <= 64 and request.sizes.key_length <= 112
+    return is_plain and is_small and not request.variant.has_partial_rows
 
 
 def _key_tiling(request: Request, finds_dq: bool) -> _KeyTiling:

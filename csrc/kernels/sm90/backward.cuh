@@ -12,10 +12,10 @@
 //
 //   barriers    filled by             freed by
 //   work        key warp              every other warp, after the item's last use
-//   k, v        key warp              each group, after its last product with them
-//   q, terms    query warp            each group, after the step's dk
+//   k, v        key warp              each consumer warp, after its last product with them
+//   q, terms    query warp            each consumer warp, after the step's dk
 //   bias        query warp            each consumer warp, after adding it
-//   d_out       query warp            each group, after the step's dv
+//   d_out       query warp            each consumer warp, after the step's dv
 //   exchanged   every consumer warp   the next step's exchange, as there are two buffers
 //   granted     first turn warp       second turn warp, once every consumer warp has added
 //   turns       each narrow group lets the other start its arithmetic

@@ -47,10 +47,10 @@ struct BackwardShared {
   WorkQueue<BackwardWork<Config>> work;
 
   JF_INLINE void init() {
-    k_ring.init(kBackwardGroups);
-    v_ring.init(kBackwardGroups);
-    q_ring.init(kBackwardGroups);
-    d_out_ring.init(kBackwardGroups);
+    k_ring.init(kBackwardWarps);
+    v_ring.init(kBackwardWarps);
+    q_ring.init(kBackwardWarps);
+    d_out_ring.init(kBackwardWarps);
     exchanged[0].init(kBackwardWarps);
     exchanged[1].init(kBackwardWarps);
     if (bias.kIsPresent) bias_ring.init(kBackwardWarps);

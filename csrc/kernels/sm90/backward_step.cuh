@@ -15,7 +15,6 @@ struct BackwardStep {
   const int warp;
   const TilePlace within;
 
-  // Once a warp has sent its exchange, the others may free the stage that holds this.
   const StepNote& note = shared.notes[shared.q_ring.stage(count)];
   const int head = note.head.head;
   const TileNote tile = {uniform(note.tile.bits)};

@@ -124,7 +124,7 @@ struct BiasStages {
   }
 
   static JF_INLINE void release(Ring<kStages>& ring, u32 use) {
-    if (kIsPresent) ring.empty[ring.stage(use)].arrive_as_warp();
+    if (kIsPresent) ring.release(use);
   }
 };
 

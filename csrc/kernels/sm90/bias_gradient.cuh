@@ -4,7 +4,7 @@
 //
 //   barriers   filled by     freed by
 //   steps      loading warp  each consumer warp, after the step
-//   panels     loading warp  each group, after its product with them
+//   panels     loading warp  each consumer warp, after its product with them
 //   bias       loading warp  each consumer warp, after writing the tile
 #pragma once
 
@@ -42,7 +42,7 @@ struct BiasGradientShared {
   WorkQueue<BiasStep> steps;
 
   JF_INLINE void init() {
-    panel_ring.init(kBiasGroups);
+    panel_ring.init(kBiasWarps);
     bias_ring.init(kBiasWarps);
     steps.init(kBiasWarps);
   }

@@ -7,10 +7,10 @@
 //
 //   barriers   filled by                    freed by
 //   work       query warp                   every other warp, after the item's last use
-//   q          query warp                   each consumer group, after the item's last scores
+//   q          query warp                   each consumer warp, after the item's last scores
 //   arrived    key or value warp            each converting warp
-//   k, note    key or converting warps      each consumer group, after the tile's last product
-//   v          value or converting warps    each consumer group, after the tile's probs * v
+//   k, note    key or converting warps      each consumer warp, after the tile's last product
+//   v          value or converting warps    each consumer warp, after the tile's probs * v
 //   bias       bias warp                    each consumer warp, after adding it
 //   turns      each consumer group lets the next one start its products
 #pragma once

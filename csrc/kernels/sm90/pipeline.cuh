@@ -75,9 +75,9 @@ struct Barrier {
                  : "memory");
   }
   // One arrival for the whole warp, after all its lanes' reads and writes.
-  JF_INLINE void arrive_as_warp() {
+  JF_INLINE void arrive_as_warp(bool condition = true) {
     __syncwarp();
-    arrive(lane_index() == 0);
+    arrive(condition && lane_index() == 0);
   }
   JF_INLINE void wait(u32 parity) {
     asm volatile(
@@ -133,9 +133,9 @@ struct Ring {
     return full[stage(use)];
   }
   JF_INLINE void wait(u32 use) { full[stage(use)].wait(use / kStages % 2); }
-  // One arrival for a warpgroup whose last product on this stage has completed.
+  // By each warp that reads the stage, once its last product with it has completed.
   JF_INLINE void release(u32 use, bool condition = true) {
-    empty[stage(use)].arrive(condition && threadIdx.x % kGroupThreads == 0);
+    empty[stage(use)].arrive_as_warp(condition);
   }
 };
 

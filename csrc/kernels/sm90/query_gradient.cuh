@@ -8,9 +8,9 @@
 //
 //   barriers   filled by     freed by
 //   work       query warp    every other warp, after the item's last use
-//   q, d_out   query warp    each consumer group, after its last product with them
-//   k, note    key warp      each consumer group, after the tile's dq
-//   v          value warp    each consumer group, after the tile's d_out * v
+//   q, d_out   query warp    each consumer warp, after its last product with them
+//   k, note    key warp      each consumer warp, after the tile's dq
+//   v          value warp    each consumer warp, after the tile's d_out * v
 //   bias       bias warp     each consumer warp, after adding it
 //   turns      each consumer group lets the other start its arithmetic
 #pragma once

@@ -65,8 +65,8 @@ struct Feed {
   struct Rings : Ring<kStages> {
     TokenRing<kArrivals> arrived;
 
-    JF_INLINE void init(int groups) {
-      Ring<kStages>::init(groups, Config::kConvertingWarps);
+    JF_INLINE void init(int readers) {
+      Ring<kStages>::init(readers, Config::kConvertingWarps);
       arrived.init(Config::kConvertingWarps);
     }
 
@@ -79,7 +79,7 @@ struct Feed {
                                      room.arrived[arrived.stage(step)], warp);
       fence_for_async_reads();
       full.arrive_as_warp();
-      arrived.empty[arrived.stage(step)].arrive(lane_index() == 0);
+      arrived.release(step);
     }
     JF_INLINE auto& landing() { return arrived; }
   };
@@ -108,6 +108,7 @@ struct QueryShared {
   using Element = typename Config::Element;
   static constexpr int kTileKv = Config::kTileKv, kBiasStages = Config::kBiasStages;
   static constexpr int kGroups = Config::kTileQ / 64 * Config::kChannelParts;
+  static constexpr int kWarps = kGroups * kGroupWarps;
   // Without stages of their own, values are read from the keys'.
   static constexpr bool kLoadsValues = Config::kValueStages > 0;
 
@@ -136,13 +137,13 @@ struct QueryShared {
   WorkQueue<QueryItem<Config>> work;
 
   JF_INLINE void init() {
-    q_ring.init(kGroups);
-    d_out_ring.init(kGroups);
-    k_ring.init(kGroups);
-    v_ring.init(kGroups);
-    if (bias.kIsPresent) bias_ring.init(kGroups * kGroupWarps);
-    work.init(kGroups * kGroupWarps + Config::kConvertingWarps + 1 +
-              (kLoadsValues && !kConvertsWhileLoading) + bias.kIsPresent);
+    q_ring.init(kWarps);
+    d_out_ring.init(kWarps);
+    k_ring.init(kWarps);
+    v_ring.init(kWarps);
+    if (bias.kIsPresent) bias_ring.init(kWarps);
+    work.init(kWarps + Config::kConvertingWarps + 1 + (kLoadsValues && !kConvertsWhileLoading) +
+              bias.kIsPresent);
   }
 
   JF_INLINE TileNote& note(u32 step) { return notes[step % (sizeof notes / sizeof(TileNote))]; }
