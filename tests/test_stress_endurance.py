@@ -45,8 +45,7 @@ def poison(monkeypatch):
 # A kind of call is a function, its argument, a check of its results, and the names of those that
 # are summed in no fixed order.
 def training(problem, attention=jaxflash.dot_product_attention):
-    is_grouped = problem.key.shape[2] < problem.query.shape[2]
-    unordered = () if problem.reproducible else ("dq", "dk", "dv") if is_grouped else ("dq",)
+    unordered = () if problem.reproducible else ("dq", "dk", "dv")
     return *make_step(problem, attention), functools.partial(assert_accurate, problem), unordered
 
 
@@ -99,6 +98,7 @@ def kinds(length):
         "bias_and_dropout": training(problem(length=length // 3, bias=bias, dropout_rate=0.1)),
         "float32": training(problem(2, length=length // 2, dtype=np.float32)),
         "few_queries": training(problem(length=3, key_length=2 * length)),
+        "few_keys": training(problem(key_length=77)),
         "paged": decoding(
             problem(8, 128, 1, key_length=4 * length, key_heads=2, key_value_seq_lengths=lengths)
         ),
