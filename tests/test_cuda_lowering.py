@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxflash
@@ -63,6 +64,23 @@ def test_scratch_is_one_float32_copy_of_the_query_and_row_statistics():
     rows = math.prod(shape[:-1])
     text = lower(shape, (4, 4096, 8, 64), train=True, is_causal=True)
     assert 4 * 64 * rows <= scratch_bytes(text) <= (4 * 64 + 16) * rows
+
+
+@pytest.mark.parametrize(
+    ("mask", "has_own_pass"),
+    [
+        (jaxflash.masks.blocks(np.eye(4, dtype=bool), 128), True),
+        (jaxflash.masks.window(9, 0) | jaxflash.masks.prefix(4), True),
+        (np.eye(512, dtype=bool), True),
+        (np.ones(512, bool), False),
+        (jaxflash.masks.segments(np.arange(512) // 200), False),
+    ],
+    ids=["blocks", "either", "matrix", "padding", "segments"],
+)
+def test_scattered_tiles_leave_dq_to_its_own_pass(monkeypatch, mask, has_own_pass):
+    """Taking turns, their key tiles would wait for each other."""
+    monkeypatch.setattr(build, "cubin", lambda *_: b"")
+    assert ("query_gradient" in lower((1, 512, 2, 64), train=True, mask=mask)) == has_own_pass
 
 
 def test_new_shapes_and_scales_reuse_the_kernel(tmp_path, monkeypatch):

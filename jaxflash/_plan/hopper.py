@@ -119,8 +119,11 @@ def _keys_find_dq(request: Request) -> bool:
     """Otherwise a pass of its own repeats two products."""
     features = request.features
     is_crowded = features.terms * request.widest > 128 and features.bias is not Bias.NONE
-    # In a fixed order, a pattern's unrelated rows would wait for each other.
-    is_chained = request.variant.reproducible and features.has_pattern
+    # Key tiles that take turns should go through their queries at one pace, or unrelated rows wait
+    # for each other. A random tenth of the blocks took 1.4 times as long that way.
+    is_chained = (
+        features.has_pattern if request.variant.reproducible else features.has_scattered_tiles
+    )
     return request.widest <= 128 and not (is_crowded or is_chained)
 
 

@@ -70,7 +70,9 @@ def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bo
     if request.features.has_pattern:
         queries = min(queries, _PATTERN_QUERIES)
     rows = max(queries, tiling.tile_q) * sizes.heads / sizes.kv_heads / splits.parts
-    apart = _ELEMENTS_APART * (2 if variant.reproducible else 1)  # there, delays add up
+    # In a fixed order, delays add up along a row.
+    is_long_chain = variant.reproducible and sizes.key_length > 16 * tiling.tile_kv
+    apart = _ELEMENTS_APART * (2 if is_long_chain else 1)
     return math.ceil(blocks * apart / (rows * max(sizes.head_dim, 64)))
 
 
