@@ -88,6 +88,7 @@ COMBINATIONS += [
     *((dim, "float32") for dim in (64, 128)),
     (64, "float32+float32_bias+cap+slopes+dropout+mixture"),
     (128, "float32+bias+cap+slopes+dropout+segments+reproducible"),
+    (64, "float32+key_bias"),  # whose tiles fill shared memory
 ]
 
 PORTABLE_ARCHITECTURES = "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"

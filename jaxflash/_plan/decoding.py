@@ -56,18 +56,16 @@ def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
         return splits if _may_decode(request) or sizes.query_length <= _FIXED_QUERIES else None
     tiles = sizes.batch * sizes.heads // tiling.packed_heads
     tiles *= ceil_div(sizes.query_length, tiling.tile_queries)
-    is_scarce = tiles < blocks * request.partition.devices
+    all_blocks = blocks * request.partition.devices
+    is_scarce = tiles < all_blocks
     is_wide = sizes.key_length >= max(4 * sizes.query_length, 4 * _LEAST_KEYS)
     is_few = _may_decode(request) or sizes.query_length <= _FEW_QUERIES
     if not (_may_decode(request) or (is_wide and (is_few or is_scarce))):
         return None
     # Prefill gains less from small parts, and its partial results are large.
     shares = (3 * blocks // 2, 32 * blocks) if is_few else (2 * blocks, 2 * blocks)
-    one_wave = blocks * request.partition.devices // tiles * tiles
-    if (
-        not (variant.is_ragged or variant.is_banded)
-        and one_wave >= 0.9 * blocks * request.partition.devices
-    ):
+    is_even = not (variant.is_ragged or variant.is_banded)
+    if is_even and all_blocks // tiles * tiles >= 0.9 * all_blocks:
         shares = blocks, blocks  # equal parts that all run at once
     return KeySplits(
         *shares, ceil_div(_LEAST_KEYS, tiling.tile_kv), _MOST_PARTS, sizes.query_length

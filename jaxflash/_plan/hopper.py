@@ -83,8 +83,9 @@ def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> _KeyTiling:
     key_row, value_row = request.row_bytes(sizes.head_dim), request.row_bytes(sizes.value_dim)
     each_score = features.bias_bytes + finds_dq * 4 * features.terms
     streamed = tile_q * (2 * (key_row + value_row) + tile_kv * each_score)
-    row_terms = 24 * max(tile_q - 64, 0)  # beyond those that ROOM allows for
-    has_room = tile_kv * (2 * key_row + value_row) + streamed + row_terms <= ROOM
+    # ROOM allows for 64 rows' terms, and for no line of bias beside them.
+    lines = 24 * max(tile_q - 64, 0) + 4 * tile_kv * (features.bias in (Bias.KEYS, Bias.QUERIES))
+    has_room = tile_kv * (2 * key_row + value_row) + streamed + lines <= ROOM
     return _KeyTiling(tile_q, tile_kv, 384, SHARED_BYTES, False, 2 if has_room else 1, 2)
 
 
