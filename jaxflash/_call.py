@@ -92,7 +92,6 @@ def assemble(
         sequences=examples + 2 if is_packed else 1,
         is_banded=bool(mask.windows),
         is_ragged=is_ragged,
-        is_windowed=any(window.left is not None for window in mask.windows),
         page_size=static.page_size,
         value_dim=static.value_dim,
         num_splits=static.num_splits,

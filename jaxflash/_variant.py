@@ -40,7 +40,6 @@ class Variant:
     # Whether the table of sequences may hide scores by diagonals, and by lengths.
     is_banded: bool = False
     is_ragged: bool = False
-    is_windowed: bool = False  # the band has a left edge
     has_partial_rows: bool = False  # a backward's outcome counts other calls' keys too
     page_size: int = 0  # unless 0, key and value are a cache of pages: see pages.h
     value_dim: int = 0  # unless 0, the value is None and stands for the key's first channels

@@ -22,7 +22,6 @@ struct OnlineSoftmax {
   // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
   // them within FP8's range, or else within float16's.
   static constexpr int kLift = sizeof(Element) == 1 ? 7 : 0;
-  static constexpr int kDrop = 0;
   static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f;
 
   PerRow max = kLowest;  // a finite start keeps max - max at zero for a row that has seen no key

@@ -1,6 +1,6 @@
-// The backward step where one tile holds every key, as in cross-attention to a short prompt. Memory
-// sets the speed there. Each group owns 64 queries and sees their whole rows, so it needs neither
-// the forward's output nor a sum in global memory:
+// The backward step where one tile holds every key, as in cross-attention to a short prompt. Each
+// group owns 64 queries and sees their whole rows, so it needs neither the forward's output nor a
+// sum in global memory:
 //
 //   delta = sum(probs * d_probs)      dq = d_scores k
 //
