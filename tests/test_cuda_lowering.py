@@ -13,6 +13,8 @@ import pytest
 
 import jaxflash
 from jaxflash._cuda import device
+from jaxflash._cuda.launch_list import LaunchList, Op
+from jaxflash._custom_call import BufferType
 from jaxflash._jit import build, cache, nvrtc, source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
@@ -66,34 +68,33 @@ def test_scratch_is_one_float32_copy_of_the_query_and_row_statistics():
     assert 4 * 64 * rows <= scratch_bytes(text) <= (4 * 64 + 16) * rows
 
 
-@pytest.mark.parametrize(
-    ("mask", "has_own_pass"),
-    [
-        (jaxflash.masks.blocks(np.eye(4, dtype=bool), 128), True),
-        (jaxflash.masks.window(9, 0) | jaxflash.masks.prefix(4), True),
-        (np.eye(512, dtype=bool), True),
-        (np.ones(512, bool), False),
-        (jaxflash.masks.segments(np.arange(512) // 200), False),
-    ],
-    ids=["blocks", "either", "matrix", "padding", "segments"],
-)
-def test_scattered_tiles_leave_dq_to_its_own_pass(monkeypatch, mask, has_own_pass):
-    """Taking turns, their key tiles would wait for each other."""
+def test_a_kernel_starts_early_unless_it_follows_a_fill(monkeypatch):
     monkeypatch.setattr(build, "cubin", lambda *_: b"")
-    assert ("query_gradient" in lower((1, 512, 2, 64), train=True, mask=mask)) == has_own_pass
+
+    def launches(fills):
+        launches = LaunchList(BufferType((4,), np.dtype(np.uint32), None, ()), starts_early=True)
+        launches.launch(TINY_KERNEL, 1, {})
+        launches.launch(TINY_KERNEL, 1, {})
+        if fills:
+            launches.zero(launches.arguments)
+        words = launches.attributes("sm_90a")["program"]
+        return [word for word in words if word in (Op.LAUNCH, Op.LAUNCH_EARLY)]
+
+    assert launches(fills=False) == [Op.LAUNCH_EARLY, Op.LAUNCH_EARLY]
+    assert launches(fills=True) == [Op.LAUNCH, Op.LAUNCH_EARLY]
 
 
 def test_new_shapes_and_scales_reuse_the_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_memory", {})
-    first = lower((2, 4000, 4, 32))
+    first = lower((2, 4000, 6, 32))
     lower((3, 5000, 6, 32), (3, 2000, 2, 32), scale=-0.3)
     assert len(list(tmp_path.iterdir())) == 1
 
     # Compiling again gives the same bytes, as JAX's own compilation cache needs.
     monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path / "empty"))
     cache._memory.clear()
-    assert lower((2, 4000, 4, 32)) == first
+    assert lower((2, 4000, 6, 32)) == first
 
 
 def test_float64_is_refused_with_a_remedy():

@@ -176,6 +176,22 @@ def test_values_of_one_sign_add_up_without_drift(backend, head_size):
     assert_accurate(problem, run_traced(jaxflash.dot_product_attention, arguments))
 
 
+def test_each_probability_is_within_its_rounding(backend):
+    """Values that are the identity show them. A GPU takes some from a polynomial."""
+    query, key = (random_array(1, 128, 1, 128, seed=seed).astype(FP8) for seed in (0, 1))
+    value = np.eye(128, dtype=np.float32)[None, :, None].astype(FP8)
+    attend = quick_jit(jaxflash.dot_product_attention)
+    scores = query[0, :, 0].astype(np.float64) @ key[0, :, 0].astype(np.float64).T / 128**0.5
+    exact = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    ratios = np.asarray(attend(query, key, value), np.float64)[0, :, 0] / exact
+    assert abs(ratios - 1).max() < 2**-4 + 2**-5  # FP8's rounding, and that of the row's sum
+    assert abs(ratios.mean(0) - 1).max() < 0.012  # five standard errors of a key's mean
+
+    for spoiled in range(3, 128, 16):
+        keys = np.where(np.arange(128)[:, None, None] == spoiled, np.nan, key.astype(np.float32))
+        assert np.isnan(np.asarray(attend(query, keys.astype(FP8), value), np.float32)).all()
+
+
 @pytest.mark.parametrize("query_dtype", [FP8, jnp.float16])
 @pytest.mark.parametrize(("head_size", "value_size"), [(64, 48), (576, 512)])
 def test_values_within_the_keys_take_their_scale(backend, query_dtype, head_size, value_size):

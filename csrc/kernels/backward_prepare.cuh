@@ -49,17 +49,14 @@ JF_INLINE Visitors find_visitors(const PrepareParams& params, const BlockSlot<Co
                                  Band band) {
   const int example = place.owner.example, tile = place.owner.tile, first = place.first_query();
   const Span tiles = band.keys_for({first, first + Config::kSlotRows}).tiles(Config::kTileKv);
-  if (!Config::kHasPattern) return {tiles.begin, tiles.end - 1, tiles.size()};
+  if (!Config::kHasPattern) return {tiles.begin, tiles.size()};
   const auto table = params.by_keys.matrix<TileBits>(example, place.head);
   const Slots<kKeys, Config::kTileKv> key_slots = {params.problem};
   const int first_slot = key_slots.first_of(place.batch, example);
-  Visitors own = {tiles.end, -1, 0};
-  for (int n = tiles.begin + lane_index(); n < tiles.end; n += 32) {
-    if (table.at(first_slot + n, tile >> 5).any >> (tile & 31) & 1)
-      own = {lesser(own.first, n), n, own.count + 1};
-  }
-  return {__reduce_min_sync(kAllLanes, own.first), __reduce_max_sync(kAllLanes, own.last),
-          __reduce_add_sync(kAllLanes, own.count)};
+  int own = 0;
+  for (int n = tiles.begin + lane_index(); n < tiles.end; n += 32)
+    own += table.at(first_slot + n, tile >> 5).any >> (tile & 31) & 1;
+  return {tiles.begin, __reduce_add_sync(kAllLanes, own)};
 }
 
 // The main kernel writes dq wherever a key tile comes by; see sm90/sum_turns.cuh.
@@ -85,6 +82,11 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   const BlockSlot<Config> place(problem);
   const auto scratch = place.in(params.scratch, problem);
   if (threadIdx.x == 0 && blockIdx.x == 0) *params.scratch.work_counter = 0;
+  if (Config::kLastWaveRuns > 1 && blockIdx.x == 0) {
+    const LastWave& wave = params.scratch.last_wave;
+    for (int i = threadIdx.x; i < wave.kWarps * wave.items; i += Config::kThreads)
+      wave.arrivals[i] = 0;
+  }
   if (Config::kFindsSlopes && threadIdx.x < scratch.kSlopeSums)
     scratch.slope_sums()[threadIdx.x] = 0.f;
   if (!place.is_used()) return;

@@ -24,7 +24,7 @@ struct QueryTileScratch {
   }
 
   JF_INLINE Terms* terms() const { return static_cast<Terms*>(scratch.row_terms) + index; }
-  JF_INLINE u32* turn() const { return scratch.dq_turns + index; }
+  JF_INLINE u64* turn() const { return scratch.dq_turns + index; }
   JF_INLINE float* slope_sums() const { return scratch.slope_sums + i64(index) * kSlopeSums; }
   JF_INLINE float* sums() const { return scratch.dq_sums + i64(index) * kSumFloats; }
 

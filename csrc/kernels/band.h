@@ -16,6 +16,11 @@ struct Span {
   JF_INLINE Span overlap(Span other) const {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
+  // One of `parts` nearly equal ones.
+  JF_INLINE Span part(int number, int parts) const {
+    const int each = ceil_div(size(), parts);
+    return overlap({begin + number * each, begin + (number + 1) * each});
+  }
   // The numbers of the tiles that this span touches. It must not start below zero.
   JF_INLINE Span tiles(int tile_size) const {
     return empty() ? Span{0, 0} : Span{begin / tile_size, ceil_div(end, tile_size)};

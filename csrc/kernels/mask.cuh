@@ -26,6 +26,25 @@ JF_INLINE FragmentBits band_bits(Band band, TilePlace first) {
   return bits;
 }
 
+// A tile across two documents stays partial for all its steps, but in most of them the columns have
+// one id. Returns whether they have.
+template <bool kTransposed, int kCols>
+JF_INLINE bool find_bits_by_rows(FragmentBits& bits, Segments segments, int first_row,
+                                 int first_col) {
+  constexpr int kOfRows = kTransposed ? Segments::kKeys : Segments::kQueries;
+  constexpr int kOfCols = kTransposed ? Segments::kQueries : Segments::kKeys;
+  const int id = segments.id(kOfCols, first_col);
+  const int group = first_col / Segments::kGroup + lane_index() % ceil_div(kCols, Segments::kGroup);
+  const auto summary = segments.summary(kOfCols, group);
+  int of_rows[2];
+  JF_UNROLL for (int r = 0; r < 2; ++r)
+    of_rows[r] = segments.id(kOfRows, first_row + Fragment<8>::row_of_half(r));
+  const bool is_even = __all_sync(kAllLanes, summary.least == id & summary.greatest == id);
+  JF_UNROLL for (int r = 0; r < 2; ++r)
+    bits.rows[r] = is_even & of_rows[r] == id ? ~0u : 0;
+  return is_even;
+}
+
 // Unless heads are packed, the tile starts at a multiple of its size on both axes. Joining
 // positions with | shows the compiler that a pattern's loads and divisions serve many elements.
 template <bool kTransposed, int kHeads, int kCols, class Pattern>
@@ -35,6 +54,9 @@ JF_INLINE FragmentBits pattern_bits(const Pattern& pattern, TilePlace first) {
   const int first_row = kTransposed ? first.key : first.query;
   const int first_col = kTransposed ? first.query : first.key;
   FragmentBits bits = {};
+  if constexpr (kHeads == 1 && requires { pattern.id(0, 0); }) {
+    if (find_bits_by_rows<kTransposed, kCols>(bits, pattern, first_row, first_col)) return bits;
+  }
   // Unrolled, a pattern of many parts would outgrow the registers.
 #pragma unroll(Pattern::kParts == 1 ? kCols / kRun : 1)
   for (int done = 0; done < kCols; done += kRun) {

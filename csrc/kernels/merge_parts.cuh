@@ -30,6 +30,7 @@ JF_INLINE void merge_query(const MergePartsParams& params, SplitQuery query, int
   const Rows<const float> outputs = {params.split.outputs + first * Config::kValueDim,
                                      stride * Config::kValueDim,
                                      channel < Config::kValueDim ? query.parts : 0};
+  follow_last_kernel();  // only now, as split_keys.cuh came before that one
   float top = kLowest, total = 0.f;
   float4 sum = {};
 #pragma unroll 1
@@ -57,10 +58,10 @@ JF_INLINE void merge_query(const MergePartsParams& params, SplitQuery query, int
 
   if (channel == 0) {
     params.stats[problem.head_index(query.batch, head) * problem.query_rows + query.row] = {
-        top, __log2f(total) * kLn2};
+        top, fast_log2(total) * kLn2};
   }
   if (channel >= Config::kValueDim) return;
-  const float factor = total == 0.f ? 0.f : __frcp_rn(total);
+  const float factor = total == 0.f ? 0.f : fast_reciprocal(total);
   store_four(params.out.rows<typename Config::Element::Stored>(query.batch, head, query.row, 1)
                  .at(0, channel),
              {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor});
@@ -78,6 +79,7 @@ JF_INLINE void merge_parts(const MergePartsParams& params) {
     merge_query<Config>(params, list.split_query(row / heads), row % heads,
                         item % kRuns * 128 + 4 * lane_index());
   }
+  follow_last_kernel();
 }
 
 }  // namespace jaxflash

@@ -93,13 +93,22 @@ struct ForwardParamsOf {
   Problem problem;
 };
 
+// See sm90/last_wave.cuh.
+struct LastWave {
+  static constexpr int kWarps = 8;
+  float* parts;   // (items, warps, runs, floats of dk and dv)
+  u32* arrivals;  // (items, warps)
+  int items;
+};
+
 // Scratch that the kernels of the backward pass share; see backward_scratch.cuh.
 struct BackwardScratch {
   void* row_terms;
   float* dq_sums;
-  u32* dq_turns;
+  u64* dq_turns;
   float* slope_sums;
   u32* work_counter;
+  LastWave last_wave;
 };
 
 struct PrepareParams {
@@ -112,6 +121,14 @@ struct PrepareParams {
   Problem problem;
 };
 
+constexpr u32 kMostRanked = 1024;  // key slots; more than that stay in their order
+
+struct RankKeysParams {
+  u32* ranked;
+  Side by_keys;
+  Problem problem;
+};
+
 template <class Input>
 struct BackwardParamsOf {
   Input q, k, v, d_out, bias;
@@ -119,9 +136,10 @@ struct BackwardParamsOf {
   BackwardScratch scratch;
   void* array_sums[kMaxArrays];  // zeroed; see array_gradients.cuh
   Side by_keys;
-  int group_splits;  // parts into which the query heads of one key head are divided
-  int query_splits;  // and into which each head's queries are
-  int section;       // see WorkOrder
+  const u32* ranked;  // from rank_keys.cuh, or null
+  int group_splits;   // parts into which the query heads of one key head are divided
+  int query_splits;   // and into which each head's queries are
+  int section;        // see WorkOrder
   Problem problem;
 };
 

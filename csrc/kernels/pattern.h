@@ -82,12 +82,16 @@ struct Segments {
   JF_INLINE int id(int side, int token) const {
     return values.row(token >> 4)[side + (token & (kGroup - 1))];
   }
+  JF_INLINE Summary summary(int side, int group) const {
+    const int* const own = values.row(group) + side + kGroup;
+    return {own[0], own[1], own[2], own[3]};
+  }
   JF_INLINE Summary summary(int side, Span tokens) const {
     Summary all = {0x7fffffff, 0x7fffffff, -1, 0};
     for (int group = tokens.begin / kGroup; group * kGroup < tokens.end; ++group) {
-      const int* one = values.row(group) + side + kGroup;
-      all = {lesser(all.least_real, one[0]), lesser(all.least, one[1]),
-             greater(all.greatest, one[2]), all.hashes | one[3]};
+      const Summary one = summary(side, group);
+      all = {lesser(all.least_real, one.least_real), lesser(all.least, one.least),
+             greater(all.greatest, one.greatest), all.hashes | one.hashes};
     }
     return all;
   }

@@ -27,7 +27,7 @@ struct alignas(16) SplitQuery {
 };
 
 struct PieceCounts {
-  u32 pieces, split_queries;
+  u32 pieces, partials, split_queries;
 };
 
 struct Pieces {

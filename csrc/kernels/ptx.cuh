@@ -11,11 +11,12 @@ constexpr float kLowest = -3.4028234663852886e38f;
 
 JF_INLINE float infinity() { return __int_as_float(0x7f800000); }
 
-// Every kernel begins with this. The next one's blocks may take their places as these end, which
-// saves some microseconds, but must then wait for all that this one writes.
+// A kernel may start while the one before it ends, which saves some microseconds. This waits for
+// that one, and then lets the next start. So all earlier ones have ended when a kernel starts, and
+// it must call this before it writes to global memory, or reads what the last one wrote.
 JF_INLINE void follow_last_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -113,20 +114,29 @@ JF_INLINE void add_to_global(float4* address, float4 x) {
                : "memory");
 }
 
-JF_INLINE u32 load_relaxed(const u32* address) {
-  u32 value;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+JF_INLINE u64 load_relaxed(const u64* address) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 
-JF_INLINE u32 load_acquire(const u32* address) {
-  u32 value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+JF_INLINE u64 load_acquire(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 
-JF_INLINE void increment_release(u32* address) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+JF_INLINE u32 increment_ordered(u32* address) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(old)
+               : "l"(address)
+               : "memory");
+  return old;
+}
+
+JF_INLINE void increment_release(u64* address) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(address) : "memory");
 }
 
 }  // namespace jaxflash

@@ -31,8 +31,9 @@ struct QueryWork {
     const Problem& problem = params.problem;
     const u32 packs = u32(problem.heads) / kHeads;
     if constexpr (Config::kSplitsKeys) {
-      return {packs, Pieces{params.split}.counts().pieces, resident_blocks,
-              u32(params.split.head_section)};
+      const PieceCounts counts = Pieces{params.split}.counts();
+      return {packs, counts.pieces, resident_blocks, u32(params.split.head_section),
+              Config::kHalvesLastWave ? counts.partials : 0};
     } else {
       return {problem.batch * packs, QuerySlots{problem}.count(), resident_blocks};
     }

@@ -16,8 +16,9 @@ JF_INLINE float exact_difference(float product, float factor, float max) {
   return __fmul_rn(product, factor) - max;
 }
 
-// The running softmax of a thread's two rows. Without kAddsUp, the caller adds to `sum`.
-template <class Element, bool kAddsUp = true>
+// The running softmax of a thread's two rows. With kIsShared, the caller adds to `sum`, and
+// takes some of the powers of two itself.
+template <class Element, bool kIsShared = false>
 struct OnlineSoftmax {
   // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
   // them within FP8's range, or else within float16's.
@@ -28,6 +29,8 @@ struct OnlineSoftmax {
   PerRow sum = 0.f;      // of this thread's columns only, until finish()
   PerRow settled = 0.f;  // its older part, for exact elements
   PerRow shrink;         // what the last update asks of the output so far
+
+  static JF_INLINE constexpr bool is_left_to_caller(int i) { return kIsShared && i / 8 % 4 == 2; }
 
   // Replaces products with exp(score - max), and calls raised() if the output must shrink.
   //
@@ -135,16 +138,17 @@ struct OnlineSoftmax {
     PerRow own = -0.f;  // a long row's sum would drop single terms
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
       const int r = products.half(i);
-      products[i] = fast_exp2(fmaf(products[i], exponent.slope[r], -exponent.offset[r]));
+      const float power = fmaf(products[i], exponent.slope[r], -exponent.offset[r]);
+      products[i] = is_left_to_caller(i) ? power : fast_exp2(power);
       own[r] += products[i];
     }
-    if (kAddsUp) sum[0] += own[0], sum[1] += own[1];
+    if (!kIsShared) sum[0] += own[0], sum[1] += own[1];
   }
 };
 
 // The key tiles that meet a tile of queries.
 struct Visitors {
-  int first, last, count;
+  int first, count;  // the first is known only without a pattern
 };
 
 // What the backward pass needs to know about a tile of queries.

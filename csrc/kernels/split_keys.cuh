@@ -108,7 +108,8 @@ JF_INLINE void split_keys(const SplitKeysParams& params) {
   });
   const BlockSums<kLists, Config::kThreads> sums(own);
   if (threadIdx.x == 0) {
-    list.counts() = {u32(sums.total[kPieces]), u32(sums.total[kSplitQueries])};
+    list.counts() = {u32(sums.total[kPieces]), u32(sums.total[kPartials]),
+                     u32(sums.total[kSplitQueries])};
     if (params.work_counter) *params.work_counter = 0;
   }
 

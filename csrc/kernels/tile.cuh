@@ -60,11 +60,11 @@ struct Fragment {
     JF_UNROLL for (int i = 0; i < kSize; ++i)
       x[i] *= factors[half(i)];
   }
-  // Scales the columns from `first` on that `addend` has, and adds it to them.
+  // To the columns from `first` on, as far as both reach.
   template <int kWidth>
-  JF_INLINE void scale_and_add(PerRow factors, const Fragment<kWidth>& addend, int first) {
+  JF_INLINE void add(const Fragment<kWidth>& addend, int first) {
     JF_UNROLL for (int i = 0; i < lesser(addend.kSize, kSize); ++i)
-      x[first / 2 + i] = fmaf(x[first / 2 + i], factors[half(i)], addend[i]);
+      x[first / 2 + i] += addend[i];
   }
 };
 
@@ -126,10 +126,12 @@ struct PackedFragment<Float8, kCols> {
   u32 x[kSize];
 
   JF_INLINE const u32* term(int) const { return x; }
+  // Register n holds this element and the next, and those four further on.
+  static JF_INLINE constexpr int first_element(int n) { return n / 2 * 8 + n % 2 * 2; }
 
   JF_INLINE void pack(const Fragment<kCols>& from) {
     JF_UNROLL for (int n = 0; n < kSize; ++n) {
-      const int i = n / 2 * 8 + n % 2 * 2;
+      const int i = first_element(n);
       x[n] = Float8::pack({from[i], from[i + 1]}, {from[i + 4], from[i + 5]});
     }
   }

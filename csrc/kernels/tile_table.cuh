@@ -40,24 +40,26 @@ struct TileWalk {
   JF_INLINE int count() const {
     if (!kHasTable) return tiles.size() * heads;
     const Span words = tiles.tiles(32);
+    const int lines = head_stride ? heads : 1;
     int total = 0;
 #pragma unroll 1
-    for (int head = 0; head < heads; ++head) {
-#pragma unroll 1
+    for (int head = 0; head < lines; ++head) {
+#pragma unroll 2
       for (int word = words.begin; word < words.end; ++word) {
         const Span own = tiles.overlap({32 * word, 32 * word + 32});
         total += __popc(at(head, word).any >> (own.begin & 31) << (32 - own.size()));
       }
     }
-    return total;
+    return head_stride ? total : total * heads;
   }
 
-  // Calls body(tile, head within the run, whether the pattern hides nothing), from the last tile
-  // down. Heads vary fastest, so that blocks that share queries move through them at one pace.
+  // Calls body(tile, head within the run, whether the pattern hides nothing), from the last of
+  // `some` tiles down. Heads vary fastest, so that blocks that share queries move through them at
+  // one pace.
   template <class Body>
-  JF_INLINE void for_each(Body body) const {
+  JF_INLINE void for_each(Span some, Body body) const {
 #pragma unroll 1
-    for (int tile = next_below(tiles.end); tile >= tiles.begin; tile = next_below(tile)) {
+    for (int tile = next_below(some.end); tile >= some.begin; tile = next_below(tile)) {
 #pragma unroll 1
       for (int head = 0; head < heads; ++head) {
         const TileBits bits = kHasTable ? at(head, tile >> 5) : TileBits{~0u, ~0u};

@@ -10,8 +10,10 @@ from jaxflash._cuda.params import Call, grid
 from jaxflash._jit import source
 from jaxflash._jit.source import Config, Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
-from jaxflash._plan.plans import BackwardPlan
+from jaxflash._plan.plans import BackwardPlan, Tiling
 from jaxflash._values import ceil_div
+
+_MOST_RANKED = 1024  # kMostRanked in params.h
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Scratch:
     """What the kernels share; see backward_scratch.cuh."""
 
     buffers: dict[str, Buffer | None]
+    last_wave: Params
     config: Config
     query_slots: Expression  # of all examples and heads
 
@@ -34,6 +37,7 @@ class Scratch:
             kSlopeSums=8,
             kSumsDq=plan.sums_dq,
             kTakesTurns=plan.takes_turns,
+            kLastWaveRuns=plan.last_wave.runs,
             kAddsVectors=call.request.card.adds_vectors,
         )
 
@@ -43,14 +47,30 @@ class Scratch:
         buffers = dict(
             row_terms=per_slot(config["kTermFloats"], True),
             dq_sums=per_slot(config["kSumFloats"], plan.sums_dq),
-            dq_turns=per_slot(1, plan.sums_dq and plan.takes_turns),
+            dq_turns=per_slot(2, plan.sums_dq and plan.takes_turns),
             slope_sums=per_slot(config["kSlopeSums"], wanted.slopes),
             work_counter=call.words(),
         )
-        return cls(buffers, config, call.batch * call.heads(call.operands.query) * slots)
+        return cls(
+            buffers,
+            _last_wave(call, plan),
+            config,
+            call.batch * call.heads(call.operands.query) * slots,
+        )
 
     def params(self) -> Params:
-        return {name: x.address if x else 0 for name, x in self.buffers.items()}
+        addresses = {name: x.address if x else 0 for name, x in self.buffers.items()}
+        return {**addresses, "last_wave": self.last_wave}
+
+
+def _last_wave(call: Call, plan: BackwardPlan) -> Params:
+    (items, runs), sizes, keys = plan.last_wave, call.sizes, plan.key_launch.tile_kv
+    floats = items * runs * keys * (sizes.head_dim + sizes.value_dim)
+    return dict(
+        parts=call.words(floats).address if items else 0,
+        arrivals=call.words(items * keys // 16).address if items else 0,
+        items=Int32(items),
+    )
 
 
 def add_launches(
@@ -134,6 +154,21 @@ def _prepare(
     call.launches.launch(kernel, scratch.query_slots, params)
 
 
+def _ranked_keys(call: Call, tiling: Tiling) -> Expression:
+    """Launches the kernel that lists them. The one before it must not be the table's."""
+    ranked = call.words(_MOST_RANKED).address
+    config: Config = dict(
+        kThreads=_MOST_RANKED,
+        kTileQ=tiling.tile_q,
+        kTileKv=tiling.tile_kv,
+        kHasPattern=call.features.has_pattern,
+    )
+    table = tile_table.classify(call, tiling, by_keys=True)
+    kernel = Kernel("rank_keys.cuh", "rank_keys", "RankKeysParams", config, waits_itself=True)
+    call.launches.launch(kernel, 1, dict(ranked=ranked, by_keys=table, problem=call.problem()))
+    return ranked
+
+
 def _key_pass(
     call: Call,
     d_out: Buffer,
@@ -152,6 +187,7 @@ def _key_pass(
         **_dq_config(gradients.query, wanted),
         kKeepsPartsApart=_keeps_parts_apart(call, plan),
         kFindsDq=finds_dq,
+        kSpreadsStarts=plan.spreads_starts,
         kOrdersDq=call.variant.reproducible and plan.sums_dq,
         kFindsSlopes=wanted.slopes and finds_dq,
     )
@@ -163,6 +199,7 @@ def _key_pass(
         scratch=scratch.params(),
         **functions.sum_params(wanted.arrays, gradients.arrays),
         by_keys=tile_table.classify(call, tiling, by_keys=True),
+        ranked=_ranked_keys(call, tiling) if plan.ranks_keys else 0,
         **{name: Int32(x) for name, x in plan.splits._asdict().items()},
         section=Int32(plan.section),
         problem=call.problem(),

@@ -22,6 +22,7 @@ def of_family(
         params_type=f"{tiling.family}::{_camel_case(name.removesuffix('_fp8'))}Params",
         config=elements(call) | _scoring(call) | tiles | config,
         definitions=functions.mask_source(call) + functions.score_source(call, wanted_arrays),
+        waits_itself=tiling.is_persistent,  # in the warp that claims work
     )
 
 

@@ -183,9 +183,18 @@ class LaunchList:
             offsets[name], size, statement = _set_param(value, end)
             self.statements.append(statement)
             end = offsets[name] + size
-        op = Op.LAUNCH_EARLY if self.starts_early and self.kernels else Op.LAUNCH
+        op = Op.LAUNCH_EARLY if self.starts_early else Op.LAUNCH
         self.statements.append(apply(op, len(self.kernels), blocks, kernel.threads))
         self.kernels.append((kernel, offsets))
+
+    def _in_order(self) -> Iterator[Expression]:
+        """In a CUDA graph, a kernel can start early only after another kernel."""
+        follows_fill = False
+        for statement in self.statements:
+            *operands, op = statement.words
+            is_held_back = follows_fill and op == Op.LAUNCH_EARLY
+            yield Expression((*operands, Op.LAUNCH)) if is_held_back else statement
+            follows_fill = op == Op.FILL or (follows_fill and not is_held_back)
 
     def attributes(self, architecture: str) -> dict[str, Any]:
         """Compiles the kernels, and returns the custom call's attributes."""
@@ -195,7 +204,7 @@ class LaunchList:
             digest = hashlib.sha256(b"%d " % kernel.shared_bytes + cubin).hexdigest()
             lines = (digest, kernel.name, architecture, kernel.shared_bytes, len(cubin))
             records.append("".join(f"{line}\n" for line in lines).encode() + cubin)
-        words = [word for statement in self.statements for word in statement.words]
+        words = [word for statement in self._in_order() for word in statement.words]
         return dict(
             version=np.int64(VERSION), kernels=b"".join(records), program=np.array(words, np.int64)
         )

@@ -46,7 +46,7 @@ class Pieces:
         split_queries = sizes.batch * sizes.query_length
         is_mixed = sequences > 1 or sizes.query_length > tiling.tile_queries
         scratch: Params = dict(
-            counts=call.words(2).address,
+            counts=call.words(3).address,
             pieces=call.words(_PIECE_WORDS * (sizes.batch * slots + more_pieces)).address,
             split_queries=call.words(_SPLIT_QUERY_WORDS * split_queries).address,
             outputs=call.per_head(results, sizes.value_dim).address,
@@ -63,6 +63,7 @@ class Pieces:
             kPackedHeads=tiling.packed_heads,
         )
         rule = {name: Int32(x) for name, x in splits._asdict().items()}
+        del rule["halves_last_wave"]
         call.launches.launch(
             Kernel("split_keys.cuh", "split_keys", "SplitKeysParams", config),
             1,
@@ -79,7 +80,7 @@ class Pieces:
         config = kernels.elements(call) | dict(kThreads=32 * _MERGING_WARPS)
         del config["kHeadDim"]
         call.launches.launch(
-            Kernel("merge_parts.cuh", "merge_parts", "MergePartsParams", config),
+            Kernel("merge_parts.cuh", "merge_parts", "MergePartsParams", config, waits_itself=True),
             apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks),
             dict(**results, split=self.params, problem=call.problem()),
         )

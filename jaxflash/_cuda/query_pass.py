@@ -53,8 +53,11 @@ def add_forward(call: Call, plan: ForwardPlan) -> tuple[Buffer, Buffer]:
         for name, x in dict(key_cache=key, value_cache=value).items()
     }
     params: Params = dict(**caches, **results, split=pieces.params if pieces else NO_SPLIT)
+    config: Config = dict(kHalvesLastWave=bool(plan.splits and plan.splits.halves_last_wave))
     for tiling in plan.launches:
-        launch(call, plan.kernel, tiling, {}, params, query_shift=plan.query_shift, pieces=pieces)
+        launch(
+            call, plan.kernel, tiling, config, params, query_shift=plan.query_shift, pieces=pieces
+        )
     if pieces:
         pieces.merge(results)
     return out, stats

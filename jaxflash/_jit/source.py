@@ -30,6 +30,7 @@ class Kernel:
     params_type: str
     config: Config
     definitions: str = ""  # of types that `config` names
+    waits_itself: bool = False  # see follow_last_kernel in ptx.cuh
 
     @property
     def name(self) -> str:
@@ -63,7 +64,7 @@ def entry_point(kernel: Kernel, param_offsets: Mapping[str, int]) -> str:
         ),
         f'extern "C" __global__ void __launch_bounds__({kernel.threads}, 1)',
         f"{kernel.name}(const __grid_constant__ {kernel.params_type} params) {{",
-        "  follow_last_kernel();",
+        *([] if kernel.waits_itself else ["  follow_last_kernel();"]),
         f"  {kernel.function}<Config>(params);",
         "}",
     ]

@@ -1,7 +1,7 @@
-"""How a forward with few queries fills its tiles, and the card.
+"""How a forward fills its tiles, and the card.
 
-Such a call only has to read its keys and values once, as fast as memory allows. So the heads that
-share them go into one tile, and a long sequence's keys go to several blocks.
+A call with few queries only has to read its keys and values once, as fast as memory allows. So the
+heads that share them go into one tile, and a long sequence's keys go to several blocks.
 """
 
 from jaxflash._plan.plans import KeySplits, Tiling
@@ -10,6 +10,7 @@ from jaxflash._values import MAX_SHIFT, ceil_div
 
 _FEW_QUERIES = 16
 _LEAST_KEYS, _MOST_PARTS = 256, 256
+_LEAST_HALVED_TILES, _MOST_WAVES = 20, 24  # otherwise listing and merging cost what is saved
 # Fixed parts may not grow with the batch, so there are fewer, and only for the shortest queries.
 _FIXED_KEYS, _FIXED_PARTS, _FIXED_QUERIES = 512, 16, 4
 
@@ -45,6 +46,20 @@ def key_splits(request: Request, tiling: Tiling) -> KeySplits | None:
     return splits._replace(most_parts=parts) if parts > 1 else None
 
 
+def _last_wave(request: Request, tiling: Tiling, tiles: int) -> KeySplits | None:
+    """Where long, equal items would leave half the card idle at the end, the last are halved."""
+    sizes, blocks = request.sizes, request.card.multiprocessors
+    key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
+    packs, items = sizes.heads // tiling.packed_heads, ceil_div(tiles, request.partition.devices)
+    last = packs * ceil_div(items % blocks, packs)  # all heads are split alike
+    is_suited = request.is_even and tiling.is_persistent and key_tiles >= _LEAST_HALVED_TILES
+    if not (is_suited and 1 < items / blocks < _MOST_WAVES and 0 < last <= blocks / 2):
+        return None
+    half = key_tiles // 2
+    share = ceil_div(last * key_tiles, half)
+    return KeySplits(share, 4 * tiles, half, 2, sizes.query_length, halves_last_wave=True)
+
+
 def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     sizes, variant, blocks = request.sizes, request.variant, request.card.multiprocessors
     if variant.num_splits:
@@ -61,7 +76,7 @@ def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     is_wide = sizes.key_length >= max(4 * sizes.query_length, 4 * _LEAST_KEYS)
     is_few = _may_decode(request) or sizes.query_length <= _FEW_QUERIES
     if not (_may_decode(request) or (is_wide and (is_few or is_scarce))):
-        return None
+        return _last_wave(request, tiling, tiles)
     # Prefill gains less from small parts, and its partial results are large.
     shares = (3 * blocks // 2, 32 * blocks) if is_few else (2 * blocks, 2 * blocks)
     is_even = not (variant.is_ragged or variant.is_banded)

@@ -12,7 +12,7 @@ from jaxflash._plan.hopper_stages import (
     Stages,
     query_tiling,
 )
-from jaxflash._plan.plans import BackwardPlan, Tiling
+from jaxflash._plan.plans import BackwardPlan, LastWave, Tiling
 from jaxflash._plan.request import Bias, Request
 from jaxflash._values import ceil_div
 
@@ -22,6 +22,9 @@ class _KeyTiling(HopperTiling):
     wide: bool
     key_stages: int
     out_stages: int
+    exchanges: int = 2
+    fetches_sums: bool = False  # see sum_turns.cuh
+    holds_terms: bool = False  # see backward_narrow.cuh
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,27 @@ def _narrow_queries(request: Request) -> int:
 def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> _KeyTiling:
     sizes, features, tile_kv = request.sizes, request.features, 128
     key_row, value_row = request.row_bytes(sizes.head_dim), request.row_bytes(sizes.value_dim)
-    each_score = features.bias_bytes + finds_dq * 4 * features.terms
-    streamed = tile_q * (2 * (key_row + value_row) + tile_kv * each_score)
+    exchange = finds_dq * tile_q * tile_kv * 2 * features.terms
+    streamed = tile_q * (2 * (key_row + value_row) + tile_kv * features.bias_bytes) + 2 * exchange
     # ROOM allows for 64 rows' terms, and for no line of bias beside them.
     lines = 24 * max(tile_q - 64, 0) + 4 * tile_kv * (features.bias in (Bias.KEYS, Bias.QUERIES))
-    has_room = tile_kv * (2 * key_row + value_row) + streamed + lines <= ROOM
-    return _KeyTiling(tile_q, tile_kv, 384, SHARED_BYTES, False, 2 if has_room else 1, 2)
+    spare = ROOM - tile_kv * (2 * key_row + value_row) - streamed - lines
+    # With a pattern, one long item may come last to most of its queries.
+    sums = 4 * tile_q * 16 * ceil_div(sizes.head_dim, 16)
+    fetches_sums = finds_dq and features.has_pattern and sizes.head_dim > 64 and spare >= sums
+    is_plain = request.widest <= 128 and features.terms == 1 and features.count == 0
+    return _KeyTiling(
+        tile_q,
+        tile_kv,
+        384,
+        SHARED_BYTES,
+        wide=False,
+        key_stages=2 if spare >= 0 else 1,
+        out_stages=2,
+        exchanges=3 if finds_dq and spare >= exchange + fetches_sums * sums else 2,
+        fetches_sums=fetches_sums,
+        holds_terms=tile_q <= 64 and is_plain,
+    )
 
 
 def _wide_tiling(request: Request) -> _KeyTiling:
@@ -120,11 +138,8 @@ def _keys_find_dq(request: Request) -> bool:
     """Otherwise a pass of its own repeats two products."""
     features = request.features
     is_crowded = features.terms * request.widest > 128 and features.bias is not Bias.NONE
-    # Key tiles that take turns should go through their queries at one pace, or unrelated rows wait
-    # for each other. A random tenth of the blocks took 1.4 times as long that way.
-    is_chained = (
-        features.has_pattern if request.variant.reproducible else features.has_scattered_tiles
-    )
+    # In a fixed order, a pattern's key tiles would wait for unrelated rows.
+    is_chained = features.has_pattern and request.variant.reproducible
     return request.widest <= 128 and not (is_crowded or is_chained)
 
 
@@ -140,6 +155,9 @@ def backward(request: Request) -> BackwardPlan:
         section=splits.section(request, tiling, parts, sums_dq),
         sums_dq=sums_dq,
         takes_turns=finds_dq,
+        last_wave=LastWave() if tiling.wide else splits.last_wave(request, tiling, parts),
+        spreads_starts=sums_dq and splits.spreads_starts(request),
+        ranks_keys=splits.ranks_keys(request, tiling, parts, sums_dq),
         reads_output=not (tiling.wide and finds_dq),
     )
 

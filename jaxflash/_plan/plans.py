@@ -29,17 +29,20 @@ class Tiling:
 
 
 class KeySplits(NamedTuple):
-    """How split_keys.cuh divides a forward's keys. The fields are those of SplitKeysParams."""
+    """How split_keys.cuh divides a forward's keys. See SplitKeysParams."""
 
     first_share: int
     least_share: int
     least_tiles: int
     most_parts: int
     most_queries: int
+    halves_last_wave: bool = False  # of tiles that are sure to see as many keys each
 
     @property
     def most_partials(self) -> int:
         """Over all heads, where the parts follow the work: the integral of 1 / part size."""
+        if self.halves_last_wave:  # equal tiles stay whole until half a share of them is left
+            return self.first_share + 1
         return math.ceil(self.first_share * (1 + math.log(self.least_share / self.first_share))) + 1
 
 
@@ -62,6 +65,13 @@ class QuerySplits(NamedTuple):
         return self.group_splits * self.query_splits
 
 
+class LastWave(NamedTuple):
+    """The last items of the backward kernel, which are divided; see sm90/last_wave.cuh."""
+
+    items: int = 0
+    runs: int = 1
+
+
 @dataclass(frozen=True)
 class BackwardPlan:
     key_launch: Tiling
@@ -70,4 +80,7 @@ class BackwardPlan:
     section: int  # see schedule.cuh
     sums_dq: bool = False  # in float32 scratch
     takes_turns: bool = False  # and so needs no zeroing and no finish; see sm90/sum_turns.cuh
+    last_wave: LastWave = field(default_factory=LastWave)
+    spreads_starts: bool = False  # see sm90/backward_pipeline.cuh
+    ranks_keys: bool = False  # see rank_keys.cuh
     reads_output: bool = True  # for delta, unless the kernel sees whole rows

@@ -1,9 +1,8 @@
 """What a plan is made from: the call, and the card that runs it."""
 
 import enum
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -72,12 +71,6 @@ def _needs_exact_tanh(variant: Variant, terms: int) -> bool:
     )
 
 
-def _may_scatter_tiles(variant: Variant, patterns: Sequence[Any]) -> bool:
-    """As in a random layout, or in a window beside keys that every query sees."""
-    has_matrix = any(x.dtype == np.uint32 and x.shape[-2] > 1 for x in patterns)  # of packed bits
-    return has_matrix or any(node.kind in ("Blocks", "Either") for node in variant.pattern)
-
-
 @dataclass(frozen=True)
 class Features:
     """The options that are compiled into a kernel."""
@@ -91,7 +84,6 @@ class Features:
     has_slopes: bool = False
     has_dropout: bool = False
     has_head_patterns: bool = False
-    has_scattered_tiles: bool = False  # or may have
     has_fp8_keys: bool = False  # and values
     has_fp8_query: bool = False
     has_function: bool = False  # for scores
@@ -121,7 +113,6 @@ class Features:
             has_dropout=sides.seeds is not None,
             has_head_patterns=any(x.shape[-3] > 1 for x in sides.patterns)
             or any(x.uses("head") for x in variant.mask_functions),
-            has_scattered_tiles=_may_scatter_tiles(variant, sides.patterns),
             has_fp8_keys=operands.key.dtype == FP8,
             has_fp8_query=operands.query.dtype == FP8,
             has_function=program is not None,
@@ -165,6 +156,11 @@ class Request:
     def group(self) -> int:
         """Query heads that share keys on one device. Those of a single key head may be sharded."""
         return self.sizes.heads // max([self.sizes.kv_heads, *self.partition.groups[-1:]])
+
+    @property
+    def is_even(self) -> bool:
+        """Whether every query is sure to see every key, so that all items take as long."""
+        return not (self.variant.is_banded or self.variant.is_ragged or self.features.has_pattern)
 
     @property
     def is_batch_invariant(self) -> bool:

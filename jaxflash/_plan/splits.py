@@ -2,7 +2,7 @@
 
 import math
 
-from jaxflash._plan.plans import QuerySplits, Tiling
+from jaxflash._plan.plans import LastWave, QuerySplits, Tiling
 from jaxflash._plan.request import Bias, Request
 from jaxflash._values import ceil_div
 from jaxflash._variant import Variant
@@ -10,6 +10,8 @@ from jaxflash._variant import Variant
 _L2_SHARE = 12 * 2**20  # of an H100's 50 MB, which holds two copies and several heads at once
 _ITEM_STEPS = 2  # what starting an item and writing its results cost
 _SHARED_SUM_STEPS = 4  # and zeroing and rounding the sums that several items add to
+_LEAST_DIVIDED_STEPS, _MOST_WAVES = 32, 32  # otherwise joining the runs costs what is saved
+_LONG_ROW = 4096
 _PATTERN_QUERIES = 1024  # a guess at how many see a key, which only the device knows
 _ELEMENTS_APART = 128 * 128  # of dq, that a block computes in 4 µs
 
@@ -44,8 +46,7 @@ def query_splits(request: Request, tiling: Tiling, head_bytes: int = 0) -> Query
 def _runs_of_queries(request: Request, tiling: Tiling, items: int) -> int:
     """Where items are few and long, the number of runs that ends the last wave soonest."""
     variant, blocks = request.variant, request.card.multiprocessors
-    is_even = not (variant.is_banded or variant.is_ragged or request.features.has_pattern)
-    if variant.sequences > 1 or items >= (4 if is_even else 1) * blocks:
+    if variant.sequences > 1 or items >= (4 if request.is_even else 1) * blocks:
         return 1
     steps = ceil_div(request.sizes.query_length, tiling.tile_q)
 
@@ -56,6 +57,39 @@ def _runs_of_queries(request: Request, tiling: Tiling, items: int) -> int:
     return min(range(1, blocks + 1), key=cost)
 
 
+def _may_reorder_steps(request: Request) -> bool:
+    """Among items of one length. float32 leaves no registers for it."""
+    return request.is_even and request.features.terms == 1 and not request.variant.reproducible
+
+
+def last_wave(request: Request, tiling: Tiling, splits: QuerySplits) -> LastWave:
+    sizes, blocks = request.sizes, request.card.multiprocessors
+    items = sizes.batch * sizes.kv_heads * ceil_div(sizes.key_length, tiling.tile_kv)
+    items = ceil_div(items, request.partition.devices)
+    steps = request.group * ceil_div(sizes.query_length, tiling.tile_q)
+    is_suited = _may_reorder_steps(request) and splits.parts == 1
+    is_wasteful = 1 < items / blocks < _MOST_WAVES and 0 < items % blocks < 0.6 * blocks
+    if not (is_suited and is_wasteful and steps >= _LEAST_DIVIDED_STEPS):
+        return LastWave()
+    # Blocks drift apart, so it takes half a wave to even them out.
+    return LastWave(max(items % blocks, blocks // 2), 3)
+
+
+def spreads_starts(request: Request) -> bool:
+    """Only long rows have enough key tiles side by side for it to matter."""
+    is_long = min(request.sizes.query_length, request.sizes.key_length) >= _LONG_ROW
+    return is_long and _may_reorder_steps(request)
+
+
+def ranks_keys(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bool) -> bool:
+    """Worth it where only the device knows how long the items are, and a block gets a few."""
+    sizes, variant, blocks = request.sizes, request.variant, request.card.multiprocessors
+    items = sizes.batch * sizes.kv_heads * splits.parts * ceil_div(sizes.key_length, tiling.tile_kv)
+    is_few = 1 < items / request.partition.devices / blocks < 12
+    is_uneven = variant.is_ragged or request.features.has_pattern
+    return is_few and is_uneven and not (has_turns and variant.reproducible)
+
+
 def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bool = False) -> int:
     """How many heads' key tiles are claimed side by side; see schedule.cuh."""
     sizes, variant, blocks = request.sizes, request.variant, request.card.multiprocessors
@@ -63,17 +97,21 @@ def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bo
         # Four waves give a long document that comes late some company.
         key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
         return ceil_div(4 * blocks, key_tiles) if _has_documents(variant) else 1
-    # Key tiles that take turns should start about 4 µs apart. Any closer, they spend that time
+    # Key tiles that take turns should start a few µs apart. Any closer, they spend that time
     # waiting; much further, their sums leave L2.
     is_cut = variant.is_banded or variant.is_ragged
     queries = sizes.query_length / variant.sequences / (2 if is_cut else 1)
     if request.features.has_pattern:
+        if not _has_documents(variant):  # tiles may be scattered, and only L2 matters
+            return 1
         queries = min(queries, _PATTERN_QUERIES)
     rows = max(queries, tiling.tile_q) * sizes.heads / sizes.kv_heads / splits.parts
-    # In a fixed order, delays add up along a row.
-    is_long_chain = variant.reproducible and sizes.key_length > 16 * tiling.tile_kv
-    apart = _ELEMENTS_APART * (2 if is_long_chain else 1)
-    return math.ceil(blocks * apart / (rows * max(sizes.head_dim, 64)))
+    # In a fixed order each waits for the last, and delays add up along a row.
+    if variant.reproducible:
+        spacing = 2.0 if sizes.key_length > 16 * tiling.tile_kv else 1.0
+    else:  # ranked, fewer sections start fewer long items late
+        spacing = 0.95 if ranks_keys(request, tiling, splits, has_turns) else 0.5
+    return math.ceil(blocks * spacing * _ELEMENTS_APART / (rows * max(sizes.head_dim, 64)))
 
 
 def bias_splits(request: Request, tiling: Tiling, gradient_shape: tuple[int, ...]) -> int:

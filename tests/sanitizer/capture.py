@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash import _custom_call, _lowering, _primitives
+from jaxflash._cuda import device
 from jaxflash._variant import Partition
 
 _cpu_forward, _cpu_backward = _primitives.forward, _primitives.backward
@@ -90,8 +91,11 @@ def record(name, case):
         results, pull_back = jax.vjp(attend, {key: arrays[key] for key in case.gradients})
         return pull_back(results)
 
-    found = {name: _run(step, arrays)}
-    if case.hostile:
-        twin = _run(step, arrays | case.hostile)
-        found[f"{name}.hostile"] = [call | dict(expected=None) for call in twin]
+    card = device.card()
+    card = card._replace(multiprocessors=case.multiprocessors or card.multiprocessors)
+    with mock.patch.object(device, "card", lambda: card):
+        found = {name: _run(step, arrays)}
+        if case.hostile:
+            twin = _run(step, arrays | case.hostile)
+            found[f"{name}.hostile"] = [call | dict(expected=None) for call in twin]
     return found

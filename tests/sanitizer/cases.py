@@ -23,6 +23,7 @@ class Case(NamedTuple):
     arguments: dict  # arrays among them are traced, so no check on the host sees their values
     hostile: dict
     gradients: tuple[str, ...] = ()
+    multiprocessors: int = 0  # that the plan counts on, if not the card's
 
 
 def ints(*values):
@@ -104,6 +105,19 @@ def documents():
     ids = np.tile(np.arange(333, dtype=np.int32) // 100, (2, 1))
     case = training(2, (333, 333), (2, 1), 64, ragged=False, segment_ids=ids, reproducible=True)
     return case._replace(hostile=dict(segment_ids=spoiled(ids, 4)))
+
+
+def on_a_small_card(make, *arguments, **options):
+    """It orders and divides work as a real one does for far larger calls."""
+    return make(*arguments, **options)._replace(multiprocessors=4)
+
+
+def ranked_documents():
+    ids = np.tile(np.arange(601, dtype=np.int32) // 350, (2, 1))
+    case = training(2, (601, 601), (2, 1), 128, is_causal=True, segment_ids=ids)
+    case.hostile["segment_ids"] = spoiled(ids, 2)
+    case.hostile["query_offset"] = ints(MAX, 70)
+    return case
 
 
 def varlen():
@@ -190,6 +204,12 @@ CASES = dict(
     every_option=every_option,
     documents=documents,
     varlen=varlen,
+    ranked_documents=partial(on_a_small_card, ranked_documents),
+    ranked_varlen=partial(on_a_small_card, varlen),
+    backward_last_wave=partial(
+        on_a_small_card, training, 2, (970, 1030), (2, 1), 128, ragged=False
+    ),
+    forward_last_wave=partial(on_a_small_card, dense, 1, (601, 2500), (1, 1), 128, ragged=False),
     decode_group_3=partial(dense, 2, (1, 2500), (3, 1), 128),
     decode_group_4=partial(dense, 2, (5, 2477), (8, 2), 64, is_causal=True),
     decode_reproducible=partial(dense, 2, (2, 2500), (4, 1), 128, reproducible=True),

@@ -13,11 +13,12 @@
 //   barriers    filled by             freed by
 //   work        key warp              every other warp, after the item's last use
 //   k, v        key warp              each consumer warp, after its last product with them
-//   q, terms    query warp            each consumer warp, after the step's dk
+//   q, terms    query warp            each consumer warp, after the step's dk; first turn warp
 //   bias        query warp            each consumer warp, after adding it
 //   d_out       query warp            each consumer warp, after the step's dv
-//   exchanged   every consumer warp   the next step's exchange, as there are two buffers
+//   exchange    every consumer warp   each narrow one, after its dq, unless the order shows that
 //   granted     first turn warp       second turn warp, once every consumer warp has added
+//   fetched     first turn warp       each consumer warp, after reading the sums
 //   turns       each narrow group lets the other start its arithmetic
 #pragma once
 
@@ -38,12 +39,22 @@ JF_INLINE void consume_backward(Group group) {
       shared.k_ring.wait(group.key_use);
       shared.v_ring.wait(group.key_use);
 #pragma unroll 1
-      for (bool is_first = true; !group.run(work, is_first);) is_first = false;
+      while (!group.run(work)) {
+      }
       ++group.key_use;
     }
-    group.write(work.rows(params.dk), work.rows(params.dv), work.first_key(), work.example.scale,
-                params.problem.dropout_gain);
-    shared.work.done(round).arrive_as_warp();
+    bool has_sums = true;
+    if constexpr (Config::kLastWaveRuns > 1) {
+      static_assert(LastWave::kWarps == kBackwardWarps);
+      if (!uniform(int(work.run.is_whole())))
+        has_sums = join_runs<Config::kLastWaveRuns>(params.scratch.last_wave, work.run, group.warp,
+                                                    group.dk, group.dv);
+    }
+    if (has_sums)
+      group.write(work.rows(params.dk), work.rows(params.dv), work.first_key(), work.example.scale,
+                  params.problem.dropout_gain);
+    group.end_item();
+    shared.work.done(round).arrive();
   }
   group.finish();
 }

@@ -18,7 +18,7 @@ struct FewKeysGroup : PanelGroup<Config, kGroup> {
   static_assert(!Config::kHasDropout && !Config::kFindsSlopes);
 
   // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, bool) {
+  JF_INLINE bool run(const BackwardWork<Config>& work) {
     auto& shared = this->shared;
     const u32 count = this->count;
     shared.q_ring.wait(count);
@@ -37,7 +37,7 @@ struct FewKeysGroup : PanelGroup<Config, kGroup> {
 
     Fragment<kHeadDim> dq;
     start_product<kTileKv, kOverwrite>(dq, packed, shared.k[0].summed_along_rows());
-    shared.turns.begin(count);
+    shared.turns.wait(count);
     await_products<0>(dq, packed);
     shared.k_ring.release(0, step.tile.is_last());
     this->add_shared([&] {

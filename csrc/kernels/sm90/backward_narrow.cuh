@@ -6,9 +6,9 @@
 // The groups take turns at the arithmetic between the two lines, so group 0 runs half a step ahead,
 // and one's products keep the tensor cores busy meanwhile.
 //
-// dq sums over both groups' keys, so d_scores goes through shared memory. Group 0 would have to
-// wait for that, and so computes its share a step late. Without Config::kFindsDq, dq is left to
-// query_gradient.cuh.
+// dq sums over both groups' keys, so d_scores goes through shared memory. The groups compute it a
+// step late, and so wait neither for each other nor for a fence, which the first turn warp makes.
+// Without Config::kFindsDq, dq is left to query_gradient.cuh.
 #pragma once
 
 #include "sm90/backward_step.cuh"
@@ -24,29 +24,51 @@ struct NarrowExchange<Config, false> {};
 template <class Config>
 using NarrowShared = BackwardShared<Config, NarrowExchange<Config>>;
 
+// Terms that are loaded ahead of their use, since products make shared memory slow.
+template <int kQueries>
+struct HeldTerms : TermsOfColumns<kQueries> {
+  using Stored = TermsOfColumns<kQueries>;
+  static constexpr int kSize = kQueries / 4;
+  float offsets[kSize], minus_deltas[kSize];
+
+  JF_INLINE void load_offsets() {
+    JF_UNROLL for (int n = 0; n < kSize; ++n)
+      offsets[n] = Stored::offset(n / 2 * 4 + n % 2);
+  }
+  JF_INLINE void load_deltas() {
+    JF_UNROLL for (int n = 0; n < kSize; ++n)
+      minus_deltas[n] = Stored::minus_delta(n / 2 * 4 + n % 2);
+  }
+  JF_INLINE float offset(int i) const { return offsets[i / 4 * 2 + i % 2]; }
+  JF_INLINE float minus_delta(int i) const { return minus_deltas[i / 4 * 2 + i % 2]; }
+};
+
 template <class Config>
 struct NarrowGroup {
   static constexpr int kTileQ = Config::kTileQ;
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
   static_assert(Config::kTileKv == 64 * kBackwardGroups);
+  // Past 64 channels the products set the speed, and the groups' arithmetic may overlap a little.
+  static constexpr bool kPassesEarly = Config::kFindsDq && kHeadDim > 64;
   using Step = BackwardStep<Config, NarrowShared<Config>, true, kTileQ>;
   using Packed = PackedFragment<typename Config::Element, kTileQ>;
+  using Terms = Choose<Config::kHoldsTerms, HeldTerms<kTileQ>, TermsOfColumns<kTileQ>>;
 
   const BackwardParams& params;
   NarrowShared<Config>& shared;
   const int warp;
   const Turns<kBackwardGroups> turns = {warp / kGroupWarps};
   u32 count = 0, key_use = 0;  // steps and key tiles before the present ones
-  bool owes_dq = false;        // of the step before
-  float owed_slope = 0.f;
+  u32 first_step = 0;          // of the present item
+  float owed_slope = 0.f;      // of the step before
   Fragment<kHeadDim> dk;
   Fragment<kValueDim> dv;
 
   JF_INLINE void start() { turns.start(); }
-  JF_INLINE void clear() { dk.clear(), dv.clear(); }
+  JF_INLINE void clear() { dk.clear(), dv.clear(), first_step = count; }
 
   JF_INLINE void find_scores(Step& step, Packed& probs, Packed& packed_d_scores) {
-    const TermsOfColumns<kTileQ> terms = {shared.terms[shared.q_ring.stage(count)]};
+    Terms terms = {shared.terms[shared.q_ring.stage(count)]};
     Fragment<kTileQ> scores, d_scores;
     start_product<kHeadDim, kOverwrite>(scores,
                                         shared.keys(key_use).summed_along_columns(64 * turns.group),
@@ -55,6 +77,7 @@ struct NarrowGroup {
     start_product<kValueDim, kOverwrite>(d_scores,
                                          shared.v[0].summed_along_columns(64 * turns.group),
                                          shared.gradients(count).summed_along_columns());
+    if constexpr (Config::kHoldsTerms) terms.load_offsets();
     step.prepare();
 
     await_products<1>(scores);
@@ -62,9 +85,14 @@ struct NarrowGroup {
     if (!Config::kFindsDq) shared.k_ring.release(key_use, step.tile.is_last());
     step.find_probabilities(scores, terms);
     pin(scores);
+    if constexpr (Config::kHoldsTerms) {
+      terms.load_deltas();
+      shared.q_ring.wait(count);  // passes at once, but keeps ptxas from moving the next wait up
+    }
 
     await_products<0>(d_scores);
     shared.v_ring.release(0, step.tile.is_last());
+    if (kPassesEarly) turns.pass();
     step.find_gradients(d_scores, scores, terms);
     step.scorer.drop(scores);
     probs.pack(scores);
@@ -72,8 +100,9 @@ struct NarrowGroup {
   }
 
   // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, bool is_first) {
-    shared.q_ring.wait(count);
+  JF_INLINE bool run(const BackwardWork<Config>& work) {
+    const bool is_first = count == first_step;
+    if (is_first) shared.q_ring.wait(count);
     Step step = {params, shared, work, count, warp, {0, 16 * warp}};
     Packed probs, d_scores;
     find_scores(step, probs, d_scores);
@@ -83,34 +112,29 @@ struct NarrowGroup {
     const auto start_dk = [&] {
       start_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows());
     };
+    const auto end_step = [&] {
+      if (!step.tile.is_last()) shared.q_ring.wait(count + 1);
+      await_products<0>(dv, dk, probs, d_scores);
+      shared.d_out_ring.release(count);
+      shared.q_ring.release(count);
+    };
 
     if constexpr (Config::kFindsDq) {
-      shared.exchange[count % 2].store(d_scores, 16 * warp, 0);
-      shared.send_exchange(count);
-      turns.pass();
-      // dq goes first, so that the other two hide its additions. A branch around a product would
-      // serialise them all, so it runs even when nothing is owed.
-      const bool is_late = turns.group == 0, has_dq = owes_dq || !is_late;
-      const u32 dq_step = count - is_late, dq_keys = key_use - (is_late && is_first);
-      DqShare<Config> share = {warp};
-      if (has_dq) shared.await_exchange(dq_step);
-      share.start(shared.exchange[dq_step % 2], shared.keys(dq_keys));
-      start_dv();
-      start_dk();
-      Turn turn;
-      if (has_dq) turn = shared.turns.begin(dq_step);
-      await_products<2>(share.dq);
-      shared.k_ring.release(dq_keys, is_late ? is_first && owes_dq : step.tile.is_last());
-      if (has_dq) deliver(share, turn, dq_step, is_late ? owed_slope : step.d_slope);
-      owes_dq = is_late, owed_slope = step.d_slope;
+      // With a third buffer, the turns show that the other group is done with this one.
+      if (Config::kExchanges == 2) shared.exchange_ring.acquire(count);
+      shared.exchange_of(count).store(d_scores, 16 * warp, 0);
+      shared.announce_exchange(count);
+      if (!kPassesEarly) turns.pass();
+      add_late_dq<2>(
+          owes_dq(), key_use - is_first, is_first, [&] { start_dv(), start_dk(); }, end_step);
+      owed_slope = step.d_slope;
     } else {
       start_dv();
       turns.pass();
       start_dk();
+      end_step();
     }
-    await_products<0>(dv, dk, probs, d_scores);
-    shared.d_out_ring.release(count);
-    shared.q_ring.release(count++);
+    ++count;
     return step.tile.is_last();
   }
 
@@ -120,29 +144,49 @@ struct NarrowGroup {
     store_tokens(dv, dv_rows, first_key + 16 * warp);
     dk.scale(scale);
     store_tokens(dk, dk_rows, first_key + 16 * warp);
-    if (Config::kKeyStages == 1) finish();  // or the next keys could not load
+  }
+
+  JF_INLINE void end_item() {
+    if (Config::kKeyStages == 1) add_last_dq();  // or the next keys could not load
   }
 
   JF_INLINE void finish() {
+    if (Config::kKeyStages > 1) add_last_dq();
+  }
+
+ private:
+  JF_INLINE bool owes_dq() const { return count != (Config::kKeyStages == 1 ? first_step : 0); }
+
+  JF_INLINE void add_last_dq() {
     if constexpr (Config::kFindsDq) {
-      if (!owes_dq) return;
-      DqShare<Config> share = {warp};
-      shared.await_exchange(count - 1);
-      share.start(shared.exchange[(count - 1) % 2], shared.keys(key_use - 1));
-      const Turn turn = shared.turns.begin(count - 1);
-      await_products<0>(share.dq);
-      shared.k_ring.release(key_use - 1);
-      deliver(share, turn, count - 1, owed_slope);
-      owes_dq = false;
+      if (owes_dq()) add_late_dq<0>(true, key_use - 1, true, [] {}, [] {});
     }
   }
 
-  JF_INLINE void deliver(const DqShare<Config>& share, Turn turn, u32 step, float d_slope) {
+  // That of the step before, with the keys that it had. Its product goes first, so that kOthers
+  // more hide its additions. A branch around it would serialise them all, so it always runs.
+  template <int kOthers, class Start, class End>
+  JF_INLINE void add_late_dq(bool is_owed, u32 keys, bool frees_keys, Start start_others,
+                             End end_others) {
     static_assert(Config::kSlopeSums == kBackwardWarps);
-    share.deliver(params.scratch, turn, shared.turns.target(step));
-    if (Config::kFindsSlopes)
-      QueryTileScratch<Config>{params.scratch, turn.scratch_index}.add_slope_sum(d_slope, warp);
-    shared.turns.end(step);
+    const u32 step = count - 1;
+    DqShare<Config> share = {params.scratch, warp};
+    if (is_owed) shared.turns.wait(step);
+    share.start(shared.exchange_of(step), shared.keys(keys));
+    start_others();
+    const Turn turn = is_owed ? shared.turns[step] : Turn{};
+    const bool writes = !Config::kSumsDq || turn.is_last;
+    await_products<kOthers>(share.dq);
+    if (is_owed) {
+      if (Config::kExchanges == 2) shared.exchange_ring.release(step);
+      shared.k_ring.release(keys, frees_keys);
+      if (Config::kFindsSlopes)
+        QueryTileScratch<Config>{params.scratch, turn.scratch_index}.add_slope_sum(owed_slope,
+                                                                                   warp);
+      if (!writes) share.add(turn), shared.turns.end(step);
+    }
+    end_others();  // which frees registers for loading all the sums at once
+    if (is_owed && writes) share.write(turn, shared.turns, step), shared.turns.end(step);
   }
 };
 

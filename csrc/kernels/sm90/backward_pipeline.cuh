@@ -3,6 +3,7 @@
 
 #include "key_work.cuh"
 #include "sm90/bias.cuh"
+#include "sm90/last_wave.cuh"
 #include "sm90/sum_turns.cuh"
 #include "sm90/token_ring.cuh"
 
@@ -12,8 +13,29 @@ constexpr int kBackwardGroups = 2, kBackwardWarps = kBackwardGroups * kGroupWarp
 
 template <class Config>
 struct BackwardWork : KeyWork<Config> {
+  Run run;
   int steps;
+  int start;  // a spread walk goes down from below this tile, and then from the top
   bool is_end;
+
+  // Blocks that went through long rows side by side would all add to the same few lines of L2.
+  JF_INLINE void spread_start() {
+    const Span tiles = this->query_tiles.tiles;
+    const u32 offset = u32(this->first_key()) / Config::kTileQ / this->query_tiles.heads;
+    start = tiles.end - offset % greater(tiles.size(), 1);
+  }
+
+  template <class Body>
+  JF_INLINE void for_each_step(Body body) const {
+    const auto& walk = this->query_tiles;
+    if constexpr (Config::kSpreadsStarts) {
+#pragma unroll 1
+      for (int part = 0; part < 2; ++part)
+        walk.for_each(part ? Span{start, walk.tiles.end} : Span{walk.tiles.begin, start}, body);
+    } else {
+      walk.for_each(walk.tiles, body);
+    }
+  }
 };
 
 // One tile of queries of one head.
@@ -33,7 +55,7 @@ struct BackwardShared {
   ValueTile<Config, Config::kTileQ> d_out[Config::kOutStages];
   // What the two groups compute for each other. While one still reads a step's, the other may
   // write the next step's.
-  Exchange exchange[2];
+  Exchange exchange[Config::kExchanges];
   BiasStages<Config, 1> bias;
   RowTerms<Config::kTileQ> terms[kStages];
   StepNote notes[kStages];
@@ -42,17 +64,16 @@ struct BackwardShared {
   TokenRing<kStages> q_ring;
   TokenRing<Config::kOutStages> d_out_ring;
   Ring<1> bias_ring;
-  Barrier exchanged[2];
+  Ring<Config::kExchanges> exchange_ring;
   SumTurns<Config> turns;
   WorkQueue<BackwardWork<Config>> work;
 
   JF_INLINE void init() {
     k_ring.init(kBackwardWarps);
     v_ring.init(kBackwardWarps);
-    q_ring.init(kBackwardWarps);
+    q_ring.init(kBackwardWarps + Config::kFindsDq);
     d_out_ring.init(kBackwardWarps);
-    exchanged[0].init(kBackwardWarps);
-    exchanged[1].init(kBackwardWarps);
+    exchange_ring.init(kBackwardWarps, kBackwardWarps);
     if (bias.kIsPresent) bias_ring.init(kBackwardWarps);
     if (Config::kFindsDq) turns.init(kBackwardWarps);
     work.init(kBackwardWarps + 1 + Config::kFindsDq);
@@ -61,12 +82,10 @@ struct BackwardShared {
   JF_INLINE const auto& keys(u32 use) const { return k[k_ring.stage(use)]; }
   JF_INLINE const auto& queries(u32 step) const { return q[q_ring.stage(step)]; }
   JF_INLINE const auto& gradients(u32 step) const { return d_out[d_out_ring.stage(step)]; }
-
-  JF_INLINE void send_exchange(u32 step) {
-    fence_for_async_reads();
-    exchanged[step % 2].arrive_as_warp();
+  JF_INLINE Exchange& exchange_of(u32 step) { return exchange[exchange_ring.stage(step)]; }
+  JF_INLINE void announce_exchange(u32 step) {
+    exchange_ring.full[exchange_ring.stage(step)].arrive_as_warp();
   }
-  JF_INLINE void await_exchange(u32 step) { exchanged[step % 2].wait(step / 2 % 2); }
 };
 
 template <class Config, class Shared>
@@ -98,12 +117,19 @@ struct BackwardProducer {
   JF_INLINE void claim_and_load_keys() const {
     prefetch_map(params.k);
     prefetch_map(params.v);
+    follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);
+    constexpr int kRuns = Config::kLastWaveRuns;
+    const LastWaveOrder<kRuns> claims(params.scratch.last_wave, order.size());
     u32 round = 0, key_use = 0;
-    for (u32 index; (index = claim(params.scratch.work_counter)) < order.size();) {
+    for (u32 index; (index = claim(params.scratch.work_counter)) < claims.size();) {
       Work& work = shared.work.reserve(round);
-      if (!work.describe(params, order[index])) continue;
+      work.run = claims.run(index);
+      if (!work.describe(params, order[claims.item(index, work.run)])) continue;
+      if (kRuns > 1 && !work.run.is_whole())
+        work.query_tiles.tiles = work.query_tiles.tiles.part(work.run.number, kRuns);
       work.steps = work.query_tiles.count();
+      if (Config::kSpreadsStarts) work.spread_start();
       shared.work.publish(round);
       if (work.steps > 0) load_keys_and_values(work, key_use++);
       shared.work.await_request(round++);
@@ -141,7 +167,7 @@ struct BackwardProducer {
     shared.work.for_each([&](const Work& work) {
       int left = work.steps;
       if (left == 0) return shared.work.request_in_time(0, 0);
-      work.query_tiles.for_each([&](int tile, int member, bool pattern_is_full) {
+      work.for_each_step([&](int tile, int member, bool pattern_is_full) {
         shared.work.request_in_time(left, work.steps);
         const Span keys = {work.first_key(), work.first_key() + kTileKv};
         const bool band_is_full = work.example.sequence.band.is_full(work.queries(tile), keys);
@@ -152,21 +178,27 @@ struct BackwardProducer {
   }
 
   JF_INLINE void take_turns() const {
-    u32 step = 0;
+    u32 step = 0, fetches = 0;
     shared.work.for_each([&](const Work& work) {
       for (const u32 end = step + work.steps; step != end; ++step) {
-        // The stage stays until we are done with it, as its step cannot end before it has a turn.
         shared.q_ring.wait(step);
-        const StepNote& note = shared.notes[shared.q_ring.stage(step)];
-        const Visitors& visitors = shared.terms[shared.q_ring.stage(step)].visitors;
+        const StepNote note = shared.notes[shared.q_ring.stage(step)];
+        const Visitors visitors = shared.terms[shared.q_ring.stage(step)].visitors;
+        shared.q_ring.release_for_warp(step);
         DqTarget<Config>& target = shared.turns.reserve(step);
-        if (work.key_tile == visitors.last) {
+        Turn turn = shared.turns.take(params.scratch, note.scratch_index, visitors, work.key_tile);
+        if (turn.is_last) {
           const Sequence& sequence = work.example.sequence;
           target = {params.dq.rows<typename Config::QueryGradient>(
                         work.batch, note.head.head, sequence.query_start, sequence.query_rows),
                     note.tile.tile() * kTileQ, work.example.scale};
         }
-        shared.turns.grant(step, params.scratch, note.scratch_index, visitors, work.key_tile);
+        // This fence would cost a consumer a tenth of its step.
+        if (!Config::kWide) shared.exchange_ring.wait(step), fence_for_async_reads();
+        turn.fetches = fetches;
+        shared.turns.grant(step, turn);
+        if (Config::kFetchesSums && turn.is_last && !turn.is_first)
+          shared.turns.fetch_sums(params.scratch, turn), ++fetches;
       }
     });
     shared.turns.close(step);

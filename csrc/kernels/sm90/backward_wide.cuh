@@ -73,6 +73,7 @@ struct PanelGroup {
   OwnPanels<kValueDim, kGroup, kTileKv> dv;
 
   JF_INLINE void start() {}
+  JF_INLINE void end_item() {}
   JF_INLINE void finish() {}
   JF_INLINE void clear() { dk.clear(), dv.clear(); }
 
@@ -96,7 +97,7 @@ struct PanelGroup {
     step.scorer.drop(kept);
     Packed<kCols> packed;
     packed.pack(kept);
-    shared.exchange[count % 2].probs.store(packed, step.within.query, first_key);
+    shared.exchange_of(count).probs.store(packed, step.within.query, first_key);
 
     await_products<0>(d_probs);
     shared.v_ring.release(0, step.tile.is_last());
@@ -108,16 +109,17 @@ struct PanelGroup {
     step.find_gradients(d_probs, probs, terms);
     Packed<kCols> packed;
     packed.pack(d_probs);
-    shared.exchange[count % 2].d_scores.store(packed, step.within.query, step.within.key);
-    shared.send_exchange(count);
+    shared.exchange_of(count).d_scores.store(packed, step.within.query, step.within.key);
+    fence_for_async_reads();
+    shared.announce_exchange(count);
     return packed;
   }
 
   // Ends the step.
   template <class Meanwhile>
   JF_INLINE void add_shared(Meanwhile meanwhile) {
-    const auto& exchange = shared.exchange[count % 2];
-    shared.await_exchange(count);
+    const auto& exchange = shared.exchange_of(count);
+    shared.exchange_ring.wait(count);
     dv.template start_adding<kTileQ>(shared.gradients(count), exchange.probs);
     dk.template start_adding<kTileQ>(shared.queries(count), exchange.d_scores);
     meanwhile();
@@ -140,7 +142,7 @@ struct WideGroup : PanelGroup<Config, kGroup> {
   static_assert(!Config::kFindsDq && Config::kTileQ == 64);
 
   // Returns whether this was the keys' last step.
-  JF_INLINE bool run(const BackwardWork<Config>& work, bool) {
+  JF_INLINE bool run(const BackwardWork<Config>& work) {
     auto& shared = this->shared;
     shared.q_ring.wait(this->count);
     BackwardStep<Config, WideShared<Config>, false, kOwnKeys> step = {

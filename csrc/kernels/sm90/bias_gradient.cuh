@@ -92,6 +92,7 @@ struct BiasGradientProducer {
   }
 
   JF_INLINE void run() {
+    follow_last_kernel();
     const u32 items = Work::count(params);
     for (u32 round = 0, item; (item = claim(params.work_counter)) < items; ++round) {
       const Work work(params, item);
@@ -173,7 +174,7 @@ struct BiasGradientConsumer {
     for (u32 count = 0; !uniform(int(shared.steps.wait(count).is_end)); ++count) {
       const BiasStep& step = shared.steps[count];
       uniform(int(step.writes)) ? write(step) : add(step);
-      shared.steps.done(count).arrive_as_warp();
+      shared.steps.done(count).arrive();
     }
   }
 };

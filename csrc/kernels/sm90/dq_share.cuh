@@ -17,6 +17,7 @@ struct DqShare {
   static constexpr int kCols = !kTransposed ? kHeadDim : kDividesChannels ? kTileQ : kTileQ / 2;
   static_assert(kHeadDim <= 2 * kPanelCols);
 
+  const BackwardScratch& scratch;
   const int warp;
   Fragment<kCols> dq;
 
@@ -33,22 +34,40 @@ struct DqShare {
     }
   }
 
-  // The sums lie in register order, so every access is contiguous.
-  JF_INLINE void deliver(const BackwardScratch& scratch, Turn turn,
-                         const DqTarget<Config>& target) const {
-    constexpr int kRows = kTransposed ? kHeadDim : kTileQ;
-    if (kRows % 64 != 0 && first_row() >= kRows) return;
-    const int offset = first_row() * (kTransposed ? kTileQ : kHeadDim) + 16 * first_col();
-    float* const start = QueryTileScratch<Config>{scratch, turn.scratch_index}.sums() + offset;
-    float4* const sums = reinterpret_cast<float4*>(start) + lane_index();
-    if (!Config::kSumsDq || turn.is_last) {
-      finish(sums, Config::kSumsDq && !turn.is_first, target);
-    } else if (turn.is_first) {
+  // In any turn but the last.
+  JF_INLINE void add(Turn turn) const {
+    if (!has_rows()) return;
+    float4* const own = sums(turn);
+    if (turn.is_first) {
       JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
-        __stcg(sums + 8 * i, dq.four(i));
+        __stcg(own + 8 * i, dq.four(i));
     } else {
       JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
-        add_to_global(sums + 8 * i, dq.four(i));
+        add_to_global(own + 8 * i, dq.four(i));
+    }
+  }
+
+  JF_INLINE void write(Turn turn, SumTurns<Config>& turns, u32 step) const {
+    Fragment<kCols> total = dq;
+    if (Config::kFetchesSums && !turn.is_first) {
+      turns.fetched.wait(turn.fetches);
+      if (has_rows()) {
+        JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
+          total.add_four(i, turns.sums[offset() + 8 * i]);
+      }
+      turns.fetched.release(0);
+    }
+    if (!has_rows()) return;
+    if (Config::kSumsDq && !Config::kFetchesSums && !turn.is_first) {
+      JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
+        total.add_four(i, __ldcg(sums(turn) + 8 * i));
+    }
+    const DqTarget<Config>& target = turns.target(step);
+    if (Config::kAppliesScale) total.scale(target.scale);
+    if constexpr (kTransposed) {
+      store_channels<kHeadDim>(total, target.rows, target.first_query + first_col(), first_row());
+    } else {
+      store_tokens(total, target.rows, target.first_query + first_row());
     }
   }
 
@@ -60,18 +79,19 @@ struct DqShare {
     return kTransposed && !kDividesChannels ? warp / kGroupWarps * kCols : 0;
   }
 
-  JF_INLINE void finish(const float4* sums, bool has_sums, const DqTarget<Config>& target) const {
-    Fragment<kCols> total = dq;
-    if (has_sums) {
-      JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
-        total.add_four(i, __ldcg(sums + 8 * i));
-    }
-    if (Config::kAppliesScale) total.scale(target.scale);
-    if constexpr (kTransposed) {
-      store_channels<kHeadDim>(total, target.rows, target.first_query + first_col(), first_row());
-    } else {
-      store_tokens(total, target.rows, target.first_query + first_row());
-    }
+  JF_INLINE bool has_rows() const {
+    constexpr int kRows = kTransposed ? kHeadDim : kTileQ;
+    return kRows % 64 == 0 || first_row() < kRows;
+  }
+
+  // They lie in register order, so every access is contiguous.
+  JF_INLINE int offset() const {
+    return first_row() * (kTransposed ? kTileQ : kHeadDim) / 4 + 4 * first_col() +
+           fresh_lane_index();
+  }
+  JF_INLINE float4* sums(Turn turn) const {
+    return reinterpret_cast<float4*>(QueryTileScratch<Config>{scratch, turn.scratch_index}.sums()) +
+           offset();
   }
 };
 

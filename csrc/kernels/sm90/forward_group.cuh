@@ -23,7 +23,7 @@ struct ForwardGroup {
   TileNote note;
   bool shrinks;  // the output so far, by softmax.shrink
   PerRow scale;
-  OnlineSoftmax<Element, !Config::kSumsByProduct> softmax;
+  OnlineSoftmax<Element, Config::kSumsByProduct> softmax;
   Fragment<kTileKv> scores;
   PackedFragment<typename Config::ValueElement, kTileKv> probs;
   Fragment<kChannels> out;
@@ -91,7 +91,7 @@ struct ForwardGroup {
     const auto& work = shared.work[round - 1];
     out.scale(normalisers);
     work.write(params, out, work.first_row() + row_in_tile(), first_channel());
-    shared.work.done(round - 1).arrive_as_warp();
+    shared.work.done(round - 1).arrive();
   }
 
   template <int kCols>
@@ -116,7 +116,10 @@ struct ForwardGroup {
         tile, shared.bias.template read<false, kCols>(shared.bias_ring, step, {row_in_tile(), 0}));
     shared.bias.release(shared.bias_ring, step);
     shrinks = false;
-    softmax.template update<Config::kMaxMayLag>(tile, scorer.factor(), [&] { shrinks = true; });
+    softmax.template update<Config::kMaxMayLag>(tile, scorer.factor(), [&] {
+      // No FP8 product adds to the output, so it need not wait for one.
+      sizeof(Element) == 1 ? out.scale(softmax.shrink) : void(shrinks = true);
+    });
     scorer.drop(tile);
   }
 

@@ -74,10 +74,15 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
-  // One arrival for the whole warp, after all its lanes' reads and writes.
-  JF_INLINE void arrive_as_warp(bool condition = true) {
+  // One arrival for the whole warp, after all its lanes' writes.
+  JF_INLINE void arrive_as_warp() {
     __syncwarp();
-    arrive(condition && lane_index() == 0);
+    arrive(lane_index() == 0);
+  }
+  // By one thread, at a barrier where every lane of the other warps arrives.
+  JF_INLINE void arrive_for_warp() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(shared_address(this))
+                 : "memory");
   }
   JF_INLINE void wait(u32 parity) {
     asm volatile(
@@ -116,16 +121,17 @@ JF_INLINE void divide_roles(Produce produce, Consume consume, Convert convert = 
   }
 }
 
-// The barriers of a ring of buffers. Both sides count its uses from the start of the kernel.
+// The barriers of a ring of buffers. Both sides count its uses from the start of the kernel. Every
+// lane frees a stage for itself, which is no slower than one for all, and which racecheck follows.
 template <int kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
   static JF_INLINE u32 stage(u32 use) { return use % kStages; }
 
-  JF_INLINE void init(int readers, int writers = 1) {
+  JF_INLINE void init(int reading_warps, int writers = 1) {
     JF_UNROLL for (int i = 0; i < kStages; ++i)
-      full[i].init(writers), empty[i].init(readers);
+      full[i].init(writers), empty[i].init(32 * reading_warps);
   }
   // Waits until the stage is free, and returns the barrier on which to announce its contents.
   JF_INLINE Barrier& acquire(u32 use) {
@@ -134,9 +140,8 @@ struct Ring {
   }
   JF_INLINE void wait(u32 use) { full[stage(use)].wait(use / kStages % 2); }
   // By each warp that reads the stage, once its last product with it has completed.
-  JF_INLINE void release(u32 use, bool condition = true) {
-    empty[stage(use)].arrive_as_warp(condition);
-  }
+  JF_INLINE void release(u32 use, bool condition = true) { empty[stage(use)].arrive(condition); }
+  JF_INLINE void release_for_warp(u32 use) { empty[stage(use)].arrive_for_warp(); }
 };
 
 // Carries claimed work from the warp that claims it to all the others.
@@ -182,7 +187,7 @@ struct WorkQueue {
   JF_INLINE void for_each(Body body) {
     for (u32 round = 0; !wait(round).is_end; ++round) {
       body((*this)[round]);
-      kIsWarp ? done(round).arrive_as_warp() : done(round).arrive();
+      kIsWarp ? done(round).arrive() : done(round).arrive_for_warp();
     }
   }
 };

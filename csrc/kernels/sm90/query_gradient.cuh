@@ -97,7 +97,7 @@ struct QueryGradientConsumer {
       if (Config::kFindsSlopes) scratch.write_slope_sum(d_slope);
       if (Config::kAppliesScale) dq.scale(work.example.scale);
       store_tokens(dq, work.template rows<typename Config::QueryGradient>(params.dq), first_query);
-      shared.work.done(round).arrive_as_warp();
+      shared.work.done(round).arrive();
     }
   }
 };

@@ -2,6 +2,7 @@
 // values go by. A loading warp works in one lane, unless it gathers rows.
 #pragma once
 
+#include "sm90/early_keys.cuh"
 #include "sm90/pages.cuh"
 #include "sm90/query_storage.cuh"
 
@@ -32,6 +33,7 @@ struct QueryProducer {
 
   JF_INLINE void claim_and_load_queries() const {
     prefetch_map(params.q);
+    follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);
     // With a block for every item, the launch skips zeroing the counter.
     const bool one_each = order.size() <= gridDim.x;
@@ -145,7 +147,12 @@ JF_INLINE void keep_queries(const Params& params, Consume consume) {
     if (warp == 0) producer.load_keys();
     if (warp == 1) producer.load_values();
     if (warp == 2) producer.claim_and_load_queries();
-    if (warp == 3) producer.load_bias();
+    if constexpr (Config::kSplitsKeys && Config::kTileQ == 64 && !Shared::kGathers &&
+                  !Config::Bias::kIsPresent) {
+      if (warp == 3) prefetch_early_keys<Config>(params, shared);
+    } else {
+      if (warp == 3) producer.load_bias();
+    }
   };
   constexpr int kRegisters = Config::kLoaderRegisters;
   if constexpr (Config::kConvertingWarps == kGroupWarps) {

@@ -1,0 +1,110 @@
+"""How Hopper's plans order and divide work. On a small card, they do so for small calls."""
+
+import jax
+import numpy as np
+import pytest
+from accuracy import assert_accurate, assert_same_bits, make_step
+from caches import paginate
+from compiling import quick_jit
+from reference import random_problem
+
+import jaxflash
+from jaxflash._cuda import device
+from jaxflash._jit import build
+
+
+def documents(*lengths):
+    return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+
+
+PACKED = np.stack([documents(70, 700, 3, 227), documents(333, 1, 666)])
+LENGTHS = np.int32([130, 1000])
+
+# What some kernel's name or Config must hold, and the call.
+CASES = {
+    "ranked_documents": (
+        ["rank_keys", "kFetchesSums=True"],
+        lambda: random_problem(2, 1000, 4, 128, key_heads=2, is_causal=True, segment_ids=PACKED),
+    ),
+    "ranked_lengths": (
+        ["rank_keys"],
+        lambda: random_problem(
+            2, 1000, 2, 64, query_seq_lengths=LENGTHS, key_value_seq_lengths=LENGTHS
+        ),
+    ),
+    "ranked_packed_tokens": (
+        ["rank_keys"],
+        lambda: random_problem(
+            2, 1000, 2, 64, query_seq_lengths=LENGTHS, is_causal=True, spare_rows=(3, 5)
+        ),
+    ),
+    "ranked_without_sums": (
+        ["rank_keys", "query_gradient"],
+        lambda: random_problem(2, 1000, 1, 192, segment_ids=PACKED, reproducible=True),
+    ),
+    "backward_last_wave": (
+        ["kLastWaveRuns=3"],
+        lambda: random_problem(2, 1100, 2, 128, key_length=1100, key_heads=1),
+    ),
+    "backward_last_wave_one_key_stage": (
+        ["kLastWaveRuns=3", "kKeyStages=1"],
+        lambda: random_problem(2, 1550, 2, 72, key_length=1100, key_heads=1),
+    ),
+    "forward_last_wave": (
+        ["merge_parts"],
+        lambda: random_problem(1, 1100, 1, 128, key_length=2600),
+    ),
+    "spread_starts": (["kSpreadsStarts=True"], lambda: random_problem(1, 4100, 1, 32)),
+}
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """Plans count on 4 multiprocessors. Launches still use all that there are."""
+    card = device.card
+    monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=4))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", [x for x in CASES if "packed_tokens" not in x])
+def test_each_case_takes_its_way(small_card, monkeypatch, name):
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
+    found = set()
+
+    def note(kernel, *_):
+        found.update([kernel.function.rpartition(":")[2]])
+        found.update(f"{member}={x}" for member, x in kernel.config.items())
+        return b""
+
+    monkeypatch.setattr(build, "cubin", note)
+    marks, make = CASES[name]
+    step, arguments = make_step(make())
+    jax.jit(step).trace(arguments).lower(lowering_platforms=("cuda",))
+    assert found >= set(marks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_results(small_card, name):
+    assert_accurate(CASES[name][1]())
+
+
+@pytest.mark.gpu
+def test_kernels_that_start_early_keep_their_order_in_a_cuda_graph(small_card):
+    train, tokens = make_step(CASES["ranked_without_sums"][1]())
+    pages = paginate(random_problem(2, 1, 8, 128, key_length=4000, key_heads=2), 16)
+
+    def both(tokens, pages):
+        return train(tokens), jaxflash.paged_attention(**pages)
+
+    plain = jax.device_get(quick_jit(both)(tokens, pages))
+    options = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    in_graph = jax.jit(both, compiler_options=options)
+    for _ in range(5):
+        assert_same_bits(jax.device_get(in_graph(tokens, pages)), plain)
