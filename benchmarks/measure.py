@@ -67,17 +67,17 @@ def _measure_row(programs: Programs, suite: str, warming_seconds: float) -> Row:
 
 
 def time_in_turns(
-    steps: Mapping[str, Callable], inputs: Any, warming_seconds: float
+    steps: Mapping[str, Callable], inputs: Any, warming_seconds: float, bursts: int = BURSTS
 ) -> dict[str, float]:
     """Seconds a call: the median of bursts, which alternate so that drift affects all alike."""
     seconds = {name: [_warm_up(step, inputs, warming_seconds)] for name, step in steps.items()}
-    for _ in range(BURSTS):
+    for _ in range(bursts):
         for name, step in steps.items():
             time.sleep(COOLING_SECONDS)
             # Sized anew each time: one slow start would make every burst short, and so slow.
             calls = _calls_in_a_burst(min(seconds[name]))
             seconds[name].append(_time_burst(step, inputs, calls))
-    return {name: statistics.median(bursts[1:]) for name, bursts in seconds.items()}
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
 def _warm_up(step: Callable, inputs: Any, at_least_seconds: float) -> float:

@@ -15,13 +15,16 @@ import jax.numpy as jnp
 
 from benchmarks import llama
 from benchmarks.extras import make_extras
-from benchmarks.measure import FIRST_WARMING_SECONDS, time_in_turns
+from benchmarks.measure import BURSTS, FIRST_WARMING_SECONDS, time_in_turns
 from benchmarks.runners import OURS, PEERS, Runner, Skip
 from benchmarks.workloads import Workload
 
 SMALL, SMALL_CALLS = Workload("small-call", 1, 128, 8, 64), 32
 MODEL = Workload("llama", 2, 8192, 16, 128, is_causal=True, key_heads=4, documents="segment_ids")
 VOCABULARY = 32_000
+MODEL_BURSTS = 15  # attention is a seventh of the step, so the differences are small
+# FlashAttention-3 always takes offsets, and cuDNN has no other way than a mask.
+DOCUMENTS_FOR: dict[str, Any] = {"cudnn": "mask", "jaxflash-varlen": "offsets"}
 
 # Gives a program, and its inputs. The program's first result is compared between runners.
 Maker = Callable[[str, Runner], tuple[Callable[..., Any], Any]]
@@ -48,7 +51,7 @@ def model_step(workload: Workload, vocabulary: int) -> Maker:
     tokens = jax.random.randint(jax.random.key(0), shape, 0, vocabulary)
 
     def make(name: str, runner: Runner) -> tuple[Callable[..., Any], Any]:
-        own = replace(workload, documents="mask") if name == "cudnn" else workload  # its only way
+        own = replace(workload, documents=DOCUMENTS_FOR.get(name, workload.documents))
 
         def step(weights: Any, tokens: jax.Array, extras: Any) -> Any:
             attend = functools.partial(runner, own, extras=extras)
@@ -59,7 +62,7 @@ def model_step(workload: Workload, vocabulary: int) -> Maker:
     return make
 
 
-def compare(title: str, make: Maker, runners: Mapping[str, Runner]) -> str:
+def compare(title: str, make: Maker, runners: Mapping[str, Runner], bursts: int = BURSTS) -> str:
     """Each runner's time, and how far its result is from that of the first."""
     jobs, lines = {}, []
     with ThreadPoolExecutor() as pool:
@@ -71,7 +74,7 @@ def compare(title: str, make: Maker, runners: Mapping[str, Runner]) -> str:
                 lines.append(f"  {name}: skipped, {reason}")
     steps = {name: functools.partial(job.result(), *inputs) for name, (job, inputs) in jobs.items()}
     results = [step()[0].astype(jnp.float32) for step in steps.values()]
-    seconds = time_in_turns(steps, (), FIRST_WARMING_SECONDS)
+    seconds = time_in_turns(steps, (), FIRST_WARMING_SECONDS, bursts)
     for (name, time), result in zip(seconds.items(), results, strict=True):
         distance = jnp.linalg.norm((result - results[0]).ravel()) / jnp.linalg.norm(result.ravel())
         lines.append(f"  {name}: {1e3 * time:.3f} ms, {distance:.1%} from the first result")
@@ -90,7 +93,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runners = {name: known[name] for name in names}
     for unroll, form in (False, "in a loop"), (True, "unrolled"):
         print(compare(f"{SMALL_CALLS} small calls, {form}", small_calls(SMALL, unroll), runners))
-    print(compare("A training step", model_step(MODEL, VOCABULARY), runners))
+    runners["jaxflash-varlen"] = runners["jaxflash"]
+    print(compare("A training step", model_step(MODEL, VOCABULARY), runners, MODEL_BURSTS))
 
 
 if __name__ == "__main__":
