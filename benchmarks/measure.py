@@ -67,11 +67,11 @@ def _measure_row(programs: Programs, suite: str, warming_seconds: float) -> Row:
 
 
 def time_in_turns(
-    steps: Mapping[str, Callable], inputs: Any, warming_seconds: float, bursts: int = BURSTS
+    steps: Mapping[str, Callable], inputs: Any, warming_seconds: float, bursts: int | None = None
 ) -> dict[str, float]:
     """Seconds a call: the median of bursts, which alternate so that drift affects all alike."""
     seconds = {name: [_warm_up(step, inputs, warming_seconds)] for name, step in steps.items()}
-    for _ in range(bursts):
+    for _ in range(bursts or BURSTS):
         for name, step in steps.items():
             time.sleep(COOLING_SECONDS)
             # Sized anew each time: one slow start would make every burst short, and so slow.

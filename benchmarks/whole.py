@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from benchmarks import llama
 from benchmarks.extras import make_extras
-from benchmarks.measure import BURSTS, FIRST_WARMING_SECONDS, time_in_turns
+from benchmarks.measure import FIRST_WARMING_SECONDS, time_in_turns
 from benchmarks.runners import OURS, PEERS, Runner, Skip
 from benchmarks.workloads import Workload
 
@@ -62,7 +62,9 @@ def model_step(workload: Workload, vocabulary: int) -> Maker:
     return make
 
 
-def compare(title: str, make: Maker, runners: Mapping[str, Runner], bursts: int = BURSTS) -> str:
+def compare(
+    title: str, make: Maker, runners: Mapping[str, Runner], bursts: int | None = None
+) -> str:
     """Each runner's time, and how far its result is from that of the first."""
     jobs, lines = {}, []
     with ThreadPoolExecutor() as pool:

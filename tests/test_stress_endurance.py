@@ -156,6 +156,7 @@ def test_mixed_calls_stay_right_and_memory_stays_level(poison, stress, sized):
         readings.append(bytes_in_use(jax.devices()[0]))
 
     # A leak of 256 bytes a call, XLA's least, exceeds the first. On a CPU, results blur the last.
+    # On a GPU, any JAX program takes about 100 bytes of the host's a call, and frees them in bulk.
     most_growth = {"allocator": 2**20, "driver": 2**22, "host": sized(2**25, 2**26)}
     for meter in readings[0]:
         series = [x[meter] for x in readings]
