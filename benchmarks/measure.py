@@ -13,11 +13,12 @@ from benchmarks.checks import checked_companions, checked_steps
 from benchmarks.companions import copied_bytes
 from benchmarks.foreign import ForeignPeer, ForeignStep
 from benchmarks.programs import Programs, Step, start_compiling
-from benchmarks.results import Measurement, Row
+from benchmarks.results import Measurement, Row, is_ours
 from benchmarks.runners import Runner
 from benchmarks.workloads import Workload
 
-BURSTS = 5
+BURSTS, BURSTS_IF_CLOSE = 5, 25
+CLOSE, LEFT_BEHIND = 1.03, 1.1  # ratios of times; the first is about the noise of `BURSTS`
 BURST_SECONDS = 0.02
 COOLING_SECONDS = 0.03  # so that one runner's heat does not slow the next
 FIRST_WARMING_SECONDS = 0.15  # for each runner, since a device that was idle starts slowly
@@ -59,11 +60,22 @@ def _measure_row(programs: Programs, suite: str, warming_seconds: float) -> Row:
         inputs = programs.make_inputs.result()()
         steps = checked_steps(programs, inputs, row)
         companions = checked_companions(programs, inputs, row) if "jaxflash" in steps else {}
-        seconds_of = time_in_turns({**steps, **companions}, inputs, warming_seconds)
+        timed = {**steps, **companions}
+        seconds_of = time_in_turns(timed, inputs, warming_seconds)
+        if again := close_race(seconds_of, [name for name in steps if not is_ours(name)]):
+            seconds_of |= time_in_turns({x: timed[x] for x in again}, inputs, 0, BURSTS_IF_CLOSE)
     row.companion_seconds = {name: seconds_of.pop(name) for name in companions}
     for name, seconds in seconds_of.items():
         row.measurements[name] = Measurement(seconds, *_peak_and_scratch_bytes(steps[name]))
     return row
+
+
+def close_race(seconds: Mapping[str, float], peers: Sequence[str]) -> list[str]:
+    """Who is timed again, for longer, where noise could decide a row for us or against us."""
+    ours, best = seconds.get("jaxflash"), min((seconds[name] for name in peers), default=None)
+    if not (ours and best and 1 / CLOSE < ours / best < CLOSE):
+        return []
+    return [name for name in seconds if name not in peers or seconds[name] < LEFT_BEHIND * best]
 
 
 def time_in_turns(

@@ -115,6 +115,18 @@ def row_with(workload="w", mode="forward", **seconds):
     return Row("dense", workload, mode, "H100", 6e14, measured)
 
 
+@pytest.mark.parametrize(("first", "kept"), [(0.99, 2.0), (1.01, 2.0), (0.9, 0.9), (1.1, 1.1)])
+def test_a_close_row_is_timed_again_whoever_leads(run, monkeypatch, first, kept):
+    def timer(steps, inputs, warming_seconds, bursts=None):
+        seconds = {"jaxflash": first, "xla": 1.0, "triton": 1.5}
+        return {name: 2.0 if bursts else seconds[name] for name in steps}
+
+    monkeypatch.setattr(measure, "time_in_turns", timer)
+    monkeypatch.setitem(runners.PEERS, "triton", runners.run_xla)
+    _, (row,) = run("--peers", "xla,triton", "--mode", "forward")
+    assert (row.measurements["jaxflash"].seconds, row.measurements["triton"].seconds) == (kept, 1.5)
+
+
 def test_work_counts_only_visible_pairs():
     assert TINY.visible_pairs() == 2 * int(jnp.tri(24).sum())
     cross = Workload("cross", 2, 10, 3, 16, key_length=7, key_heads=1, value_size=8)
