@@ -100,6 +100,22 @@ def test_long_sums_of_one_sign_do_not_drift_at_the_highest_precision(backend, qu
     assert_accurate(replace(problem, value=abs(problem.value), d_output=abs(problem.d_output)))
 
 
+@pytest.mark.parametrize("head_size", [72, 576])
+def test_a_large_score_errs_by_under_two_roundings(on_cpu, head_size):
+    """The residual of one key is its score. Every product is positive, so the sum only grows."""
+    rng = np.random.default_rng(0)
+    query, key = (rng.uniform(0.5, 1, (1, n, 8, head_size)).astype(np.float32) for n in (256, 1))
+    _, scores = jaxflash.dot_product_attention(query, key, key, scale=1.0, return_residual=True)
+    exact = np.vecdot(query.astype(np.float64), key.astype(np.float64))
+    one_rounding = abs(exact.astype(np.float32) - exact).mean()
+    assert abs(np.asarray(scores) - exact).mean() < 2 * one_rounding
+
+
+def test_a_key_whose_gradient_comes_from_one_large_score(on_cpu):
+    """With so few queries, no other term of dv hides that score's error."""
+    assert_accurate(random_problem(3, 22, 1, 576, key_length=421, value_size=512, dtype=np.float32))
+
+
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_values_beyond_the_range_of_float16(backend, precision):
     problem = random_problem(2, 100, 2, 64, dtype=np.float32, precision=precision)

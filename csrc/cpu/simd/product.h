@@ -28,32 +28,92 @@ struct ProductSize {
   int rows, depth, columns;
 };
 
-// Rounding error grows with the length of a running sum, so dot products are summed in runs this
-// long. A whole head in one run would be less accurate than XLA's products.
-constexpr int kDotRun = 32;
+template <class Real, int kRows, int kVectors>
+struct Sums {
+  Vector<Real> at[kRows][kVectors];
 
-// What becomes of the sums of each run.
+  template <class Use>
+  [[gnu::always_inline]] static void for_each(Use use) {
+    JF_UNROLL_FULLY
+    for (int i = 0; i < kRows; ++i) {
+      JF_UNROLL_FULLY
+      for (int j = 0; j < kVectors; ++j) use(i, j);
+    }
+  }
+};
+
+// The products of a block of the result, summed one after another over some of the depth.
+template <class Real, int kRows, int kVectors>
+struct BlockProduct {
+  using Result = Sums<Real, kRows, kVectors>;
+
+  LeftFactor<Real> left;
+  View<Real> right;
+
+  [[gnu::always_inline]] Result operator()(int begin, int end) const {
+    Result sums = {};
+    JF_PRAGMA(GCC unroll 2)
+    for (int step = begin; step < end; ++step) {
+      const Real* left_column = left.data + step * left.depth_stride;
+      Result::for_each([&](int i, int j) {
+        sums.at[i][j] = multiply_add(broadcast(left_column[i * left.row_stride]),
+                                     load(right[step] + j * kLanes<Real>), sums.at[i][j]);
+      });
+    }
+    return sums;
+  }
+};
+
+// A score's error is its probability's relative error, and a large score gathers it at each step of
+// a running sum. So dot products are summed in short runs, and the runs in pairs, as in a tree.
+template <class Product>
+[[gnu::always_inline]] inline auto sum_in_pairs(Product product, int depth) {
+  using Result = decltype(product(0, 0));
+  constexpr int kRun = 16, kLevels = 28;  // enough for any int
+  Result waiting[kLevels];
+  for (int run = 0, held = 0;; ++run) {
+    const bool is_last = depth - run * kRun <= kRun;
+    Result sums = product(run * kRun, is_last ? depth : (run + 1) * kRun);
+    for (const int kept = is_last ? 0 : held - __builtin_ctz(run + 1); held > kept; --held) {
+      Result::for_each([&](int i, int j) { sums.at[i][j] += waiting[held - 1].at[i][j]; });
+    }
+    if (is_last) return sums;
+    Result::for_each([&](int i, int j) { waiting[held].at[i][j] = sums.at[i][j]; });
+    ++held;
+  }
+}
+
+// What becomes of a block's products.
 template <class Real>
 struct StoreScaled {
-  static constexpr int kRun = kDotRun;
-
   View<Real> result;
   Real scale;
 
-  void operator()(int row, int column, Vector<Real> sums, bool is_first_run) const {
-    Real* to = result[row] + column;
-    store(to, is_first_run ? sums * scale : multiply_add(sums, broadcast(scale), load(to)));
+  template <class Product>
+  [[gnu::always_inline]] void operator()(Product product, int depth, int row, int column) const {
+    const auto sums = sum_in_pairs(product, depth);
+    sums.for_each([&](int i, int j) {
+      store(result[row + i] + column + j * kLanes<Real>, sums.at[i][j] * scale);
+    });
   }
 };
 
 template <class Real>
 struct AddToTotals {
-  static constexpr int kRun = 2 * kDotRun;  // longer, because ending one costs more
+  static constexpr int kRun = 64;  // long, because ending one costs much
 
   View<double> totals;
 
-  void operator()(int row, int column, Vector<Real> sums, bool) const {
-    double* to = totals[row] + column;
+  template <class Product>
+  [[gnu::always_inline]] void operator()(Product product, int depth, int row, int column) const {
+    for (int done = 0; done < depth; done += kRun) {
+      const auto sums = product(done, lesser(done + kRun, depth));
+      sums.for_each(
+          [&](int i, int j) { add(totals[row + i] + column + j * kLanes<Real>, sums.at[i][j]); });
+    }
+  }
+
+  static void add(double* to, Vector<Real> sums) {
     if constexpr (std::is_same_v<Real, double>) {
       store(to, load(to) + sums);
     } else {
@@ -66,32 +126,8 @@ struct AddToTotals {
 template <int kRows, int kVectors, class Real, class Finish>
 [[gnu::always_inline]] inline void multiply_block(LeftFactor<Real> left, View<Real> right,
                                                   int depth, int row, int column, Finish finish) {
-  const Real* left_column = left.data + row * left.row_stride;
-  const Real* right_row = right.data + column;
-  for (int done = 0; done < depth; done += Finish::kRun) {
-    Vector<Real> sums[kRows][kVectors] = {};
-    const int steps = lesser(depth - done, Finish::kRun);
-    JF_PRAGMA(GCC unroll 2)
-    for (int step = 0; step < steps; ++step) {
-      JF_UNROLL_FULLY
-      for (int i = 0; i < kRows; ++i) {
-        const Vector<Real> factor = broadcast(left_column[i * left.row_stride]);
-        JF_UNROLL_FULLY
-        for (int j = 0; j < kVectors; ++j) {
-          sums[i][j] = multiply_add(factor, load(right_row + j * kLanes<Real>), sums[i][j]);
-        }
-      }
-      left_column += left.depth_stride;
-      right_row += right.stride;
-    }
-    JF_UNROLL_FULLY
-    for (int i = 0; i < kRows; ++i) {
-      JF_UNROLL_FULLY
-      for (int j = 0; j < kVectors; ++j) {
-        finish(row + i, column + j * kLanes<Real>, sums[i][j], done == 0);
-      }
-    }
-  }
+  left.data += row * left.row_stride;
+  finish(BlockProduct<Real, kRows, kVectors>{left, right.from(0, column)}, depth, row, column);
 }
 
 // One strip of the right factor stays in the L1 cache while the left one streams past. Six rows of
@@ -133,15 +169,14 @@ void multiply(LeftFactor<Real> left, View<Real> right, ProductSize size, View<Re
 template <class Real>
 void dot_columns(View<Real> left, View<Real> right, int depth, int columns, Real* result) {
   for (int column = 0; column < columns; column += kLanes<Real>) {
-    Vector<Real> total{};
-    for (int done = 0; done < depth; done += kDotRun) {
+    const auto product = [&](int begin, int end) {
       Vector<Real> sum{};
-      for (int step = done; step < lesser(done + kDotRun, depth); ++step) {
+      for (int step = begin; step < end; ++step) {
         sum = multiply_add(load(left[step] + column), load(right[step] + column), sum);
       }
-      total += sum;
-    }
-    store(result + column, total);
+      return Sums<Real, 1, 1>{sum};
+    };
+    store(result + column, sum_in_pairs(product, depth).at[0][0]);
   }
 }
 
