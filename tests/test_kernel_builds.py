@@ -127,6 +127,7 @@ SERVING = [
     ("sm_89", (128, 128), 0, "fp8"),
     ("sm_100", (256, 256), 16, "mixed+tree+cap+alibi"),
     ("sm_120", (64, 64), 3, "mixed+float32"),
+    ("sm_90", (576, 512), 3, "decoding+latent+fp8_cache"),
 ]
 
 

@@ -94,8 +94,6 @@ def query_tiling(
     parts, run = ceil_div(request.sizes.value_dim, 256), math.gcd(page_size, tile_kv)
     heads = 1 if is_backward else decoding.packed_heads(request, tile_q)
     converting_warps = features.has_fp8_keys * (4 if tile_q < 192 else 2)
-    # Converters get as many registers as loaders, and the widest rows need more than 24.
-    least = 32 if converting_warps and parts > 1 else 24
     return QueryTiling(
         tile_q,
         tile_kv,
@@ -104,7 +102,7 @@ def query_tiling(
         *stages,
         channel_parts=parts,
         converting_warps=converting_warps,
-        loader_registers=40 if (features.has_pattern or run % 8) and tile_q <= 128 else least,
+        loader_registers=40 if (features.has_pattern or run % 8) and tile_q <= 128 else 24,
         run_rows=run if run % 8 == 0 else 0,
         trims_first_tile=_trims_first_tile(request, tile_kv) and not is_backward,
         sums_by_product=_sums_by_product(request) and (tile_q < 192 or heads == 1),  # for registers

@@ -9,15 +9,17 @@ constexpr int kGroupThreads = 128, kGroupWarps = 4;
 
 // Warpgroup 0 only loads, and group 1 may only convert what it loads. They give their registers to
 // the others. The totals must fit what the launch allocated, or the consumers wait for ever.
-template <int kGroups, int kLeastForProducer, bool kConverts>
+template <int kGroups, int kLeastForProducer, int kLeastForConverter>
 struct Registers {
-  static constexpr int kLeast = 24, kMost = 240, kConsumers = kGroups - 1 - kConverts;
+  static constexpr bool kConverts = kLeastForConverter > 0;
+  static constexpr int kMost = 240, kConsumers = kGroups - 1 - kConverts;
   static constexpr int kAtLaunch = 512 / kGroups / 8 * 8, kAll = kAtLaunch * kGroups;
   static constexpr int kConsumer =
-      lesser((kAll - kLeastForProducer - kConverts * kLeast) / kConsumers / 8 * 8, kMost);
+      lesser((kAll - kLeastForProducer - kLeastForConverter) / kConsumers / 8 * 8, kMost);
   static constexpr int kSpare = kAll - kConsumer * kConsumers;
   static constexpr int kProducer = kConverts ? greater(kSpare / 16 * 8, kLeastForProducer) : kSpare;
   static constexpr int kConverter = kSpare - kProducer;
+  static_assert(kProducer >= kLeastForProducer && kConverter >= kLeastForConverter);
 
   // Two groups have all that a thread can use from the start.
   template <int kCount>
@@ -96,13 +98,13 @@ struct Barrier {
 struct NoConverter {};
 
 // Runs a block: produce(shared, warp) in warpgroup 0, convert(shared, warp) in the next if it is
-// given, and consume(shared, warp) in the others. Each role's warps count from 0.
-template <class Config, class Shared, int kLeastForProducer, class Produce, class Consume,
-          class Convert = NoConverter>
+// given registers, and consume(shared, warp) in the others. Each role's warps count from 0.
+template <class Config, class Shared, int kLeastForProducer, int kLeastForConverter = 0,
+          class Produce, class Consume, class Convert = NoConverter>
 JF_INLINE void divide_roles(Produce produce, Consume consume, Convert convert = {}) {
-  constexpr bool kConverts = requires(Shared& shared) { convert(shared, 0); };
+  using Budget = Registers<Config::kThreads / kGroupThreads, kLeastForProducer, kLeastForConverter>;
+  constexpr bool kConverts = Budget::kConverts;
   constexpr int kFirstConsumer = (1 + kConverts) * kGroupWarps;
-  using Budget = Registers<Config::kThreads / kGroupThreads, kLeastForProducer, kConverts>;
   Shared& shared = shared_storage<Config, Shared>();
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init();

@@ -156,7 +156,9 @@ JF_INLINE void keep_queries(const Params& params, Consume consume) {
   };
   constexpr int kRegisters = Config::kLoaderRegisters;
   if constexpr (Config::kConvertingWarps == kGroupWarps) {
-    divide_roles<Config, Shared, kRegisters>(
+    // The widest rows spill with fewer, and their consumers have registers to spare.
+    constexpr int kForConverters = Config::kChannelParts > 1 ? 32 : 24;
+    divide_roles<Config, Shared, kRegisters, kForConverters>(
         produce, consume, [](Shared& shared, int warp) { convert_all<Config>(shared, warp); });
   } else {
     divide_roles<Config, Shared, kRegisters>(produce, consume);
