@@ -193,11 +193,12 @@ def test_each_probability_is_within_its_rounding(backend):
 
 
 @pytest.mark.parametrize("query_dtype", [FP8, jnp.float16])
-@pytest.mark.parametrize(("head_size", "value_size"), [(64, 48), (576, 512)])
-def test_values_within_the_keys_take_their_scale(backend, query_dtype, head_size, value_size):
+@pytest.mark.parametrize(("sizes", "page"), [((64, 48), 16), ((576, 512), 16), ((576, 512), 3)])
+def test_values_within_the_keys_take_their_scale(backend, query_dtype, sizes, page):
+    head_size, value_size = sizes
     problem = random_problem(2, 1, 4, head_size, key_length=150, key_heads=2)
     operands, problem = quantized(problem, query_dtype)
-    arguments = paged(operands, problem, 16) | {"value_pages": None, "value_dim": value_size}
+    arguments = paged(operands, problem, page) | {"value_pages": None, "value_dim": value_size}
     out = run_traced(jaxflash.paged_attention, arguments)
     values, d_output = problem.key[..., :value_size], problem.d_output[..., :value_size]
     assert_accurate(replace(problem, value=values, d_output=d_output), out, query_dtype)
