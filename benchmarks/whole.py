@@ -6,7 +6,7 @@ python -m benchmarks.whole --peers cudnn,fa3,mosaic
 import argparse
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,8 @@ def compare(
                 jobs[name] = pool.submit(jax.jit(program).lower(*inputs).compile), inputs
             except Skip as reason:
                 lines.append(f"  {name}: skipped, {reason}")
+            # The others then reuse the first one's tuning, and so differ only in their attention.
+            wait([job for job, _ in jobs.values()][:1])
     steps = {name: functools.partial(job.result(), *inputs) for name, (job, inputs) in jobs.items()}
     results = [step()[0].astype(jnp.float32) for step in steps.values()]
     seconds = time_in_turns(steps, (), FIRST_WARMING_SECONDS, bursts)
