@@ -42,6 +42,10 @@ CASES = {
         ["rank_keys", "query_gradient"],
         lambda: random_problem(2, 1000, 1, 192, segment_ids=PACKED, reproducible=True),
     ),
+    "ranked_runs_of_queries": (
+        ["rank_keys", "KeyGradient=SharedSum<kAddsVectors>"],
+        lambda: random_problem(1, 3000, 1, 128, key_length=300, query_seq_lengths=np.int32([2900])),
+    ),
     "backward_last_wave": (
         ["kLastWaveRuns=3"],
         lambda: random_problem(2, 1100, 2, 128, key_length=1100, key_heads=1),

@@ -23,9 +23,7 @@ struct KeyWork {
   static JF_INLINE WorkOrder order(const Params& params, u32 resident_blocks) {
     const Problem& problem = params.problem;
     const u32 parts = problem.kv_heads * params.group_splits * params.query_splits;
-    const u32 slots = KeySlots{problem}.count(), section = params.section;
-    if (is_ranked(params)) return {parts, problem.batch * slots, resident_blocks, section};
-    return {problem.batch * parts, slots, resident_blocks, section};
+    return {problem.batch * parts, KeySlots{problem}.count(), resident_blocks, u32(params.section)};
   }
 
   // Returns false for an unused slot.
@@ -35,12 +33,8 @@ struct KeyWork {
     const u32 head_parts = problem.kv_heads * params.group_splits;
     const u32 parts = head_parts * params.query_splits, part_heads = problem.heads / head_parts;
     const KeySlots slots = {problem};
-    int slot = item.rank;
+    const int slot = item.rank;
     batch = item.head / parts;
-    if (is_ranked(params)) {
-      const u32 listed = params.ranked[item.rank];
-      batch = listed / slots.count(), slot = listed % slots.count();
-    }
     part = item.head % parts;
     const u32 head_part = u32(part) / params.query_splits;
     kv_head = head_part / params.group_splits;
@@ -76,12 +70,6 @@ struct KeyWork {
     return gradient.rows<typename Config::KeyGradient>(
         batch, Config::kKeepsPartsApart ? part : kv_head, example.sequence.key_start,
         example.sequence.key_rows);
-  }
-
- private:
-  template <class Params>
-  static JF_INLINE bool is_ranked(const Params& params) {
-    return params.ranked && params.problem.batch * KeySlots{params.problem}.count() <= kMostRanked;
   }
 };
 

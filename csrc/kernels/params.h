@@ -121,11 +121,18 @@ struct PrepareParams {
   Problem problem;
 };
 
+// One tile of one head; see schedule.cuh.
+struct WorkItem {
+  int head;  // counted over the whole batch
+  int rank;  // which of its tiles: 0 should be the one with the most work
+};
+
 constexpr u32 kMostRanked = 1024;  // key slots; more than that stay in their order
 
 struct RankKeysParams {
-  u32* ranked;
+  WorkItem* ranked;
   Side by_keys;
+  int parts;  // items for each slot
   Problem problem;
 };
 
@@ -136,10 +143,10 @@ struct BackwardParamsOf {
   BackwardScratch scratch;
   void* array_sums[kMaxArrays];  // zeroed; see array_gradients.cuh
   Side by_keys;
-  const u32* ranked;  // from rank_keys.cuh, or null
-  int group_splits;   // parts into which the query heads of one key head are divided
-  int query_splits;   // and into which each head's queries are
-  int section;        // see WorkOrder
+  const WorkItem* ranked;  // from rank_keys.cuh, or null
+  int group_splits;        // parts into which the query heads of one key head are divided
+  int query_splits;        // and into which each head's queries are
+  int section;             // see WorkOrder
   Problem problem;
 };
 

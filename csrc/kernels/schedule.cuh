@@ -5,11 +5,6 @@
 
 namespace jaxflash {
 
-struct WorkItem {
-  int head;  // counted over the whole batch
-  int rank;  // which of its tiles: 0 should be the one with the most work
-};
-
 // Heads go by in sections, and within a section rank 0 of every head comes first. Small sections
 // keep the operands in L2, and large ones start a head's tiles further apart. The last one is large
 // enough that the launch ends on short items.

@@ -10,10 +10,10 @@ from jaxflash._cuda.params import Call, grid
 from jaxflash._jit import source
 from jaxflash._jit.source import Config, Kernel
 from jaxflash._operands import Gradients, Outcome, Wanted
-from jaxflash._plan.plans import BackwardPlan, Tiling
+from jaxflash._plan.plans import BackwardPlan
 from jaxflash._values import ceil_div
 
-_MOST_RANKED = 1024  # kMostRanked in params.h
+_MOST_RANKED, _ITEM_WORDS = 1024, 2  # kMostRanked and WorkItem in params.h
 
 
 @dataclass(frozen=True)
@@ -154,18 +154,25 @@ def _prepare(
     call.launches.launch(kernel, scratch.query_slots, params)
 
 
-def _ranked_keys(call: Call, tiling: Tiling) -> Expression:
+def _ranked_keys(call: Call, plan: BackwardPlan) -> Expression:
     """Launches the kernel that lists them. The one before it must not be the table's."""
-    ranked = call.words(_MOST_RANKED).address
+    tiling = plan.key_launch
+    slots = min(call.slots(call.sizes.key_length, tiling.tile_kv), _MOST_RANKED)
+    ranked = call.per_head(slots, _ITEM_WORDS * plan.splits.query_splits).address
     config: Config = dict(
         kThreads=_MOST_RANKED,
         kTileQ=tiling.tile_q,
         kTileKv=tiling.tile_kv,
         kHasPattern=call.features.has_pattern,
     )
-    table = tile_table.classify(call, tiling, by_keys=True)
+    params: Params = dict(
+        ranked=ranked,
+        by_keys=tile_table.classify(call, tiling, by_keys=True),
+        parts=Int32(call.heads(call.operands.key) * plan.splits.parts),
+        problem=call.problem(),
+    )
     kernel = Kernel("rank_keys.cuh", "rank_keys", "RankKeysParams", config, waits_itself=True)
-    call.launches.launch(kernel, 1, dict(ranked=ranked, by_keys=table, problem=call.problem()))
+    call.launches.launch(kernel, 1, params)
     return ranked
 
 
@@ -199,7 +206,7 @@ def _key_pass(
         scratch=scratch.params(),
         **functions.sum_params(wanted.arrays, gradients.arrays),
         by_keys=tile_table.classify(call, tiling, by_keys=True),
-        ranked=_ranked_keys(call, tiling) if plan.ranks_keys else 0,
+        ranked=_ranked_keys(call, plan) if plan.ranks_keys else 0,
         **{name: Int32(x) for name, x in plan.splits._asdict().items()},
         section=Int32(plan.section),
         problem=call.problem(),

@@ -107,10 +107,8 @@ def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bo
         queries = min(queries, _PATTERN_QUERIES)
     rows = max(queries, tiling.tile_q) * sizes.heads / sizes.kv_heads / splits.parts
     # In a fixed order each waits for the last, and delays add up along a row.
-    if variant.reproducible:
-        spacing = 2.0 if sizes.key_length > 16 * tiling.tile_kv else 1.0
-    else:  # ranked, fewer sections start fewer long items late
-        spacing = 0.95 if ranks_keys(request, tiling, splits, has_turns) else 0.5
+    is_long = sizes.key_length > 16 * tiling.tile_kv
+    spacing = (2.0 if is_long else 1.0) if variant.reproducible else 0.5
     return math.ceil(blocks * spacing * _ELEMENTS_APART / (rows * max(sizes.head_dim, 64)))
 
 

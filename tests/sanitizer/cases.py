@@ -206,6 +206,7 @@ CASES = dict(
     varlen=varlen,
     ranked_documents=partial(on_a_small_card, ranked_documents),
     ranked_varlen=partial(on_a_small_card, varlen),
+    ranked_runs=partial(on_a_small_card, training, 1, (3000, 300), (1, 1), 128),
     backward_last_wave=partial(
         on_a_small_card, training, 2, (970, 1030), (2, 1), 128, ragged=False
     ),

@@ -114,6 +114,11 @@ struct BackwardProducer {
     if (Config::kKeyStages == 1) shared.k_ring.load(shared.k, use, params.k, keys);
   }
 
+  JF_INLINE WorkItem item_at(const WorkOrder& order, u32 index) const {
+    const bool is_ranked = params.ranked && params.problem.batch * order.tiles <= kMostRanked;
+    return is_ranked ? params.ranked[index] : order[index];
+  }
+
   JF_INLINE void claim_and_load_keys() const {
     prefetch_map(params.k);
     prefetch_map(params.v);
@@ -125,7 +130,7 @@ struct BackwardProducer {
     for (u32 index; (index = claim(params.scratch.work_counter)) < claims.size();) {
       Work& work = shared.work.reserve(round);
       work.run = claims.run(index);
-      if (!work.describe(params, order[claims.item(index, work.run)])) continue;
+      if (!work.describe(params, item_at(order, claims.item(index, work.run)))) continue;
       if (kRuns > 1 && !work.run.is_whole())
         work.query_tiles.tiles = work.query_tiles.tiles.part(work.run.number, kRuns);
       work.steps = work.query_tiles.count();
