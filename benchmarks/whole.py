@@ -6,7 +6,7 @@ python -m benchmarks.whole --peers cudnn,fa3,mosaic
 import argparse
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -66,16 +66,19 @@ def compare(
     title: str, make: Maker, runners: Mapping[str, Runner], bursts: int | None = None
 ) -> str:
     """Each runner's time, and how far its result is from that of the first."""
-    jobs, lines = {}, []
+    jobs: dict[str, tuple[Future[Any], Any]] = {}
+    lines = []
     with ThreadPoolExecutor() as pool:
         for name, runner in runners.items():
             program, inputs = make(name, runner)
             try:
-                jobs[name] = pool.submit(jax.jit(program).lower(*inputs).compile), inputs
+                job = pool.submit(jax.jit(program).lower(*inputs).compile)
             except Skip as reason:
                 lines.append(f"  {name}: skipped, {reason}")
-            # The others then reuse the first one's tuning, and so differ only in their attention.
-            wait([job for job, _ in jobs.values()][:1])
+                continue
+            if not jobs:  # the others reuse its tuning, and so differ only in their attention
+                job.result()
+            jobs[name] = job, inputs
     steps = {name: functools.partial(job.result(), *inputs) for name, (job, inputs) in jobs.items()}
     results = [step()[0].astype(jnp.float32) for step in steps.values()]
     seconds = time_in_turns(steps, (), FIRST_WARMING_SECONDS, bursts)
