@@ -55,9 +55,15 @@ struct LatentWarp {
   OnlineSoftmax<Element> softmax;
   Fragment<kChannels> out = {};
 
+  // What every step asks is copied from shared memory.
+  const decltype(work.key_tiles) key_tiles = work.key_tiles;
+  const Span whole_tiles =
+      work.example.sequence.band.keys_for_each(work.queries(work.first_row(), 16))
+          .whole_tiles(kKeys);
+
   JF_INLINE TileVisit skip(TileVisit visit, int tiles) const {
-    for (int n = 0; n < tiles && work.key_tiles.has(visit); ++n)
-      visit = work.key_tiles.after(visit);
+    for (int n = 0; n < tiles && (!Config::kHasPattern || key_tiles.has(visit)); ++n)
+      visit = key_tiles.after(visit);
     return visit;
   }
 
@@ -66,18 +72,23 @@ struct LatentWarp {
     const LatentWarp& owner;
     TileVisit visit;
     int page;
+    const decltype(Shared::pages) pages = owner.shared.pages;
+    const Rows<const float> scales = owner.shared.scales;
 
     JF_INLINE int key() const { return visit.tile * kKeys + lane_index() % kKeys; }
-    JF_INLINE void look_up() { page = owner.shared.pages.table().page_of(greater(key(), 0)); }
+    JF_INLINE void look_up() { page = pages.table().page_of(greater(key(), 0)); }
 
     JF_INLINE void start_next(Slice& to) {
-      const Work& work = owner.work;
-      const auto& pages = owner.shared.pages;
-      if (work.key_tiles.has(visit)) {
-        const bool is_used = pages.has(key()) && work.live_keys(0).has(key());
-        to.start_load(pages.cache, owner.shared.scales,
-                      is_used ? pages.table().row(key(), page) : -1, owner.warp);
-        visit = owner.skip(visit, kTeams), look_up();
+      constexpr bool kHasRuns = Config::kPageSize % kKeys == 0 && !Config::kHasDeadKeys;
+      const int own_key = key(), row = pages.table().row(own_key, page);
+      const bool exists = owner.key_tiles.has(visit);
+      const bool is_run = kHasRuns && pages.has(visit.tile * kKeys + kKeys - 1);
+      visit = owner.skip(visit, kTeams), look_up();
+      if (exists && is_run) {
+        to.start_run(pages.cache, scales, row - lane_index() % kKeys, owner.warp);
+      } else if (exists) {
+        const int own_row = pages.has(own_key) && owner.work.live_keys(0).has(own_key) ? row : -1;
+        to.start_load(pages.cache, scales, own_row, owner.warp);
       }
       end_copies();
     }
@@ -91,7 +102,8 @@ struct LatentWarp {
       parts[warp][n][lane_index()] = scores.four(4 * n);
     }
     meet<32 * kTeamWarps>(1 + team);
-    scores.clear();
+    JF_UNROLL for (int i = 0; i < scores.kSize; ++i)
+      scores[i] = -0.f;  // which adds nothing
     JF_UNROLL for (const auto& part : parts) {
       JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
         scores.add_four(4 * n, part[n][lane_index()]);
@@ -100,8 +112,7 @@ struct LatentWarp {
 
   JF_INLINE void absorb(Fragment<kKeys>& scores, TileVisit visit, PerRow scale) {
     const TilePlace first = {work.first_row(), visit.tile * kKeys};
-    const bool is_full = work.example.sequence.band.is_full(work.queries(first.query, 16),
-                                                            {first.key, first.key + kKeys});
+    const bool is_full = whole_tiles.has(visit.tile);
     Scorer<Config, false, kKeys> scorer(
         params.problem, scale, TileNote::of(visit.tile, false, is_full, visit.pattern_is_full));
     scorer.prepare(work.example, work.head, first);
@@ -113,7 +124,7 @@ struct LatentWarp {
 
   JF_INLINE void attend() {
     auto& stages = shared.teams[team].warps[warp].stages;
-    TileVisit visit = skip(work.key_tiles.first(), team);
+    TileVisit visit = skip(key_tiles.first(), team);
     Loader loader = {*this, visit};
     loader.look_up();
     const auto queries = work.template rows<const Element>(params.q);
@@ -125,17 +136,18 @@ struct LatentWarp {
 #pragma unroll 1
     for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
 #pragma unroll 1
-    for (u32 step = 0; work.key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
+    for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
       __syncwarp();
       loader.start_next(stages[(step + kDepth - 1) % kDepth]);
       await_copies_but<kDepth - 1>();
       __syncwarp();
       const Slice& keys = stages[step % kDepth];
       Fragment<kKeys> scores = keys.score_values(q);
+      const auto scales = keys.own_scales();
       add_up_scores(scores, Slice::kRest > 0 ? keys.score_rest(q_rest) : float4{}, step);
-      keys.apply_scales(scores);
+      scales.apply(scores);
       absorb(scores, visit, scale);
-      keys.apply_scales(scores);
+      scales.apply(scores);
       PackedFragment<Element, kKeys> probs;
       probs.pack(scores);
       keys.add_values(out, probs);

@@ -52,6 +52,26 @@ struct alignas(128) KeySlice {
     }
   }
 
+  // The same for keys that all exist, and lie in adjacent rows.
+  JF_INLINE void start_run(Rows<const Cached> cache, Rows<const float> all_scales, int first_row,
+                           int warp) {
+    const int lane = lane_index(), run = lane % kRuns;
+    const Cached* const own = cache.at(first_row + lane / kRuns, warp * kChannels + run * kRun);
+    const u32 stride = cache.stride;
+    JF_UNROLL for (int first = 0; first < kKeys; first += 32 / kRuns) {
+      const int key = first % 8 + lane / kRuns;
+      start_copy(shared_address(&values[key][run ^ key]) + first / 8 * 8 * sizeof values[0],
+                 own + u64(stride) * first);
+    }
+    if constexpr (kRest > 0) {
+      start_copy(shared_address(&rest[lane / 4][lane % 4 ^ lane / 8]),
+                 cache.at(first_row + 8 * rest_block(warp) + lane / 4,
+                          rest_channel(warp) + lane % 4 * kRun));
+    }
+    if constexpr (Config::kScalesTokens)
+      start_copy<4>(shared_address(scales + lane), all_scales.at(first_row + lane, 0));
+  }
+
   // Some channels of 16 queries, in the order of the keys'.
   template <int kCount, class QueryRows>
   static JF_INLINE auto load_queries(QueryRows rows, int first_row) {
@@ -88,9 +108,20 @@ struct alignas(128) KeySlice {
     return scores.four(0);
   }
 
-  JF_INLINE void apply_scales(Fragment<kKeys>& tile) const {
-    JF_UNROLL for (int i = 0; Config::kScalesTokens && i < tile.kSize; ++i)
-      tile[i] *= scales[tile.col(i)];
+  // Those of a thread's columns.
+  struct Scales {
+    float2 pairs[kKeys / 8];
+
+    JF_INLINE void apply(Fragment<kKeys>& tile) const {
+      JF_UNROLL for (int i = 0; Config::kScalesTokens && i < tile.kSize; ++i)
+        tile[i] *= i % 2 ? pairs[i / 4].y : pairs[i / 4].x;
+    }
+  };
+  JF_INLINE Scales own_scales() const {
+    Scales own;
+    JF_UNROLL for (int n = 0; Config::kScalesTokens && n < kKeys / 8; ++n)
+      own.pairs[n] = *reinterpret_cast<const float2*>(scales + Fragment<8>::col(4 * n));
+    return own;
   }
 
   JF_INLINE void add_values(Fragment<kChannels>& out,

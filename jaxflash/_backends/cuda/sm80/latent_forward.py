@@ -15,7 +15,7 @@ from jaxflash._backends.protocol import dtypes, names
 _TEMPLATE = family.template("latent_forward", "ForwardParams")
 _ROWS, _TEAM_WARPS = 16, 4
 _STAGE_BYTES, _WORK_BYTES = 4736, 512  # the first is a KeySlice's; the kernel asserts the total
-_SHAPES = (2, 3), (1, 4)  # teams, and their stages
+_SHAPES = (2, 4), (2, 3), (1, 4)  # teams, and their stages. Only 8-bit keys gain from the first.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,8 @@ def _plan(request: Request) -> ForwardPlan:
     def room(teams: int, stages: int) -> int:
         return teams * _TEAM_WARPS * (stages * _STAGE_BYTES + 2 * 4 * _ROWS * keys) + _WORK_BYTES
 
-    teams, stages = next(x for x in _SHAPES if room(*x) <= request.card.shared_limit)
+    shapes = _SHAPES[not request.features.has_8_bit_keys :]
+    teams, stages = next(x for x in shapes if room(*x) <= request.card.shared_limit)
     tiling = Tiling(
         template=_TEMPLATE,
         config=Config(kKeyStages=stages),
