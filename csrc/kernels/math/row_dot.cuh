@@ -23,6 +23,24 @@ struct alignas(kCount * sizeof(T)) Elements {
   }
 };
 
+// A lane's part of a row, for a caller that loads several before it uses any. A row that does not
+// exist is zeros.
+template <int kChannels, int kLanes, class T>
+struct RowPart {
+  static constexpr int kAtOnce = sizeof(uint4) / sizeof(T), kOfAllLanes = kLanes * kAtOnce;
+  static constexpr int kRuns = ceil_div(kChannels, kOfAllLanes), kSize = kRuns * kAtOnce;
+  Elements<T, kAtOnce> runs[kRuns] = {};
+
+  JF_INLINE void load(Rows<const T> rows, int row) {
+    JF_UNROLL for (int n = 0; n < kRuns; ++n) {
+      const int channel = n * kOfAllLanes + lane_index() % kLanes * kAtOnce;
+      if (rows.has(row) && channel < kChannels) runs[n] = runs[n].at(rows.at(row, channel));
+    }
+  }
+  JF_INLINE float operator[](int i) const { return runs[i / kAtOnce][i % kAtOnce]; }
+  JF_INLINE u32 half(int i) const { return runs[i / kAtOnce].half(i % kAtOnce); }
+};
+
 // The kLanes lanes that share a row read 16 bytes at a time.
 template <int kChannels, int kLanes, bool kReadsRemainder, class T>
 JF_INLINE float row_dot(Rows<const T> out, Rows<const Remainder> remainder, Rows<const T> d_out,

@@ -77,6 +77,8 @@ class ListedGroup {
     list_ = params.keys.matrix<int>(batch_, kv_head_).row(query_);
     count_ = uniform(params.counts.matrix<int>(batch_, kv_head_).at(query_, 0));
     scale_ = problem.scale.scalar<float>(batch_, 0);
+    sums_ = params.sums.rows<float>(batch_, kv_head_, 0, 1).data;
+    row_bytes_ = sizeof(float) * params.sums.row_stride;
   }
 
   JF_INLINE void run() {
@@ -84,14 +86,7 @@ class ListedGroup {
     if (tiles > 0) start_rows(), start_keys(0, own_key(0)), next_key_ = own_key(tiles > 1);
     if constexpr (kGroup == 0) load_terms();
 
-    DeltaSums deltas;
-#pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      begin_step(tile, tiles);
-      share_scores(tile, tile,
-                   [&](Step&, Tile& probs, Tile& d_probs) { deltas.add(probs, d_probs); });
-    }
-    if constexpr (kGroup == 0) deltas.subtract_from(terms_, sinks());
+    if (tiles > 0) find_deltas(tiles);
 
     Fragment<kPanelCols> dq[greater(kPanels, 1)];
     JF_UNROLL for (int n = 0; n < kPanels; ++n)
@@ -100,16 +95,21 @@ class ListedGroup {
     for (int tile = 0; tile < tiles; ++tile) {
       const int step = tiles + tile;
       begin_step(step, tiles);
-      share_scores(step, tile, [&](Step& gradient, Tile& probs, Tile& d_probs) {
-        gradient.find_gradients(d_probs, probs, terms_);
-        hand_over(probs, d_probs);
-      });
+      share_scores(own_rows().summed_along_columns(), step, tile,
+                   [&](Step& gradient, Tile& probs, Tile& d_probs) {
+                     gradient.find_gradients(d_probs, probs, terms_);
+                     hand_over(probs, d_probs);
+                   });
+      int keys[kKeys / 4];  // of the thread's columns
+      JF_UNROLL for (int n = 0; n < kKeys / 4; ++n)
+        keys[n] = shared_.keys[step % 2][Tile::col(n / 2 * 4 + n % 2)];
+      const bool is_peaked = uniform(shared_.any_is_peaked());
       meet<kThreads>(0);
       if constexpr (kPanels > 0) {
         add_to_dq(dq, shared_.d_scores, step);
-        if (uniform(shared_.any_is_peaked())) add_to_dq(dq, shared_.rests, step);
+        if (is_peaked) add_to_dq(dq, shared_.rests, step);
       }
-      add_slabs<2 * kGroup>(shared_.keys[step % 2]);
+      add_slabs<2 * kGroup>(keys, count_ - tile * kKeys >= kKeys);
     }
 
     const auto rows = of_heads<typename Config::QueryGradient>(params_.dq);
@@ -188,23 +188,50 @@ class ListedGroup {
     next_key_ = own_key(step + 2 < tiles ? step + 2 : step + 2 - tiles);
   }
 
+  JF_INLINE const auto& own_rows() const {
+    if constexpr (kGroup == 0) {
+      return shared_.q;
+    } else {
+      return shared_.d_out;
+    }
+  }
+
+  // Shared memory bounds the products, so the rows take the registers that dq will have.
+  JF_INLINE void find_deltas(int tiles) {
+    PackedFragment<Element, 16 * ceil_div(kGroup == 0 ? Config::kHeadDim : Config::kValueDim, 16)>
+        rows;
+    DeltaSums deltas;
+    begin_step(0, tiles);
+    const int lane = lane_index();
+    JF_UNROLL for (int n = 0; n < rows.kSize / 4; ++n) {
+      const char* const own =
+          own_rows().at(first_row() / 8 + lane / 8 % 2, lane % 8, 32 * n, lane / 16 * 16);
+      load_matrices<false>(rows.x + 4 * n, shared_address(own));
+    }
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      if (tile > 0) begin_step(tile, tiles);
+      share_scores(rows, tile, tile,
+                   [&](Step&, Tile& probs, Tile& d_probs) { deltas.add(probs, d_probs); });
+    }
+    if constexpr (kGroup == 0) deltas.subtract_from(terms_, sinks());
+  }
+
   // Group 0 calls use(gradient step, probs, d_probs).
-  template <class Use>
-  JF_INLINE void share_scores(int step, int tile, Use use) {
+  template <class OwnRows, class Use>
+  JF_INLINE void share_scores(OwnRows&& rows, int step, int tile, Use use) {
     const auto& stage = shared_.stages[step % 2];
     auto& exchanged = shared_.d_probs[warp_index() % kGroupWarps];
     Tile probs, d_probs;
     if constexpr (kGroup == 1) {
       start_product<Config::kValueDim, kOverwrite>(
-          d_probs, shared_.d_out.summed_along_columns(),
-          stage.summed_along_columns(0, Shared::kFirstValuePanel));
+          d_probs, rows, stage.summed_along_columns(0, Shared::kFirstValuePanel));
       await_products<0>(d_probs);
       JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
         exchanged[n][lane_index()] = d_probs.four(4 * n);
       meet<kThreads>(0);
     } else {
-      start_product<Config::kHeadDim, kOverwrite>(probs, shared_.q.summed_along_columns(),
-                                                  stage.summed_along_columns());
+      start_product<Config::kHeadDim, kOverwrite>(probs, rows, stage.summed_along_columns());
       const int left = count_ - tile * kKeys;
       Step gradient(params_.problem, scale_, left < kKeys, [&] {
         const u32 bits = FragmentBits::columns_below(left);
@@ -212,6 +239,7 @@ class ListedGroup {
       });
       await_products<0>(probs);
       gradient.find_probabilities(probs, terms_);
+      if (step > tile) note_peak(probs);
       meet<kThreads>(0);
       d_probs.clear();
       JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
@@ -220,17 +248,24 @@ class ListedGroup {
     }
   }
 
+  JF_INLINE void note_peak(const Tile& probs) const {
+    float largest = 0.f;
+    JF_UNROLL for (int i = 0; i < Tile::kSize; ++i)
+      largest = fmaxf(largest, probs[i]);
+    const bool is_peaked = __any_sync(kAllLanes, largest > kPeak);
+    if (lane_index() == 0) shared_.is_peaked[warp_index()] = is_peaked;
+  }
+
   JF_INLINE void hand_over(const Tile& probs, Tile& d_scores) const {
     PackedFragment<Element, kKeys> packed;
     packed.pack(probs), shared_.probs.store(packed, first_row(), 0);
     packed.pack(d_scores), shared_.d_scores.store(packed, first_row(), 0);
-    float largest = 0.f;
-    JF_UNROLL for (int i = 0; i < Tile::kSize; ++i)
-      d_scores[i] -= packed[i], largest = fmaxf(largest, probs[i]);
-    const bool is_peaked = __any_sync(kAllLanes, largest > kPeak);
-    if (lane_index() == 0) shared_.is_peaked[warp_index()] = is_peaked;
-    __syncwarp();
-    packed.pack(d_scores), shared_.rests.store(packed, first_row(), 0);
+    if (uniform(shared_.any_is_peaked())) {
+      JF_UNROLL for (int i = 0; i < Tile::kSize; ++i)
+        d_scores[i] -= packed[i];
+      __syncwarp();
+      packed.pack(d_scores), shared_.rests.store(packed, first_row(), 0);
+    }
     fence_for_async_reads();
   }
 
@@ -245,50 +280,63 @@ class ListedGroup {
     await_products<0>(dq);
   }
 
-  // Its rows are channels, and its columns are keys.
-  template <int kSlab>
-  JF_INLINE Tile slab() const {
-    constexpr int kOfValues = kSlab - Shared::kFirstValuePanel;
-    constexpr bool kHasKeys = kSlab < Shared::kKeyPanels;
-    Tile sum;
-    if constexpr (kHasKeys) {
-      start_product<Config::kTileQ, kOverwrite>(sum, shared_.q.summed_along_rows(kSlab),
-                                                shared_.d_scores.summed_along_rows());
-      await_products<0>(sum);
-      sum.scale(scale_);
+  // Their rows are channels, and their columns are keys.
+  template <int kFirst, int kCount>
+  JF_INLINE void find_slabs(Tile (&sums)[kCount]) const {
+    constexpr int kWithKeys = lesser(Shared::kKeyPanels - kFirst, kCount);
+    if constexpr (kWithKeys > 0) {
+      begin_products();
+      JF_UNROLL for (int n = 0; n < kWithKeys; ++n)
+        issue_product<Config::kTileQ, kOverwrite>(sums[n], shared_.q.summed_along_rows(kFirst + n),
+                                                  shared_.d_scores.summed_along_rows());
+      commit_products();
+      await_products<0>();
+      JF_UNROLL for (int n = 0; n < kWithKeys; ++n)
+        pin(sums[n]), sums[n].scale(scale_), pin(sums[n]);
     }
-    if constexpr (kOfValues >= 0 && kOfValues < Shared::kValuePanels) {
-      start_product<Config::kTileQ, kHasKeys ? kAdd : kOverwrite>(
-          sum, shared_.d_out.summed_along_rows(kOfValues), shared_.probs.summed_along_rows());
-      await_products<0>(sum);
+    begin_products();
+    JF_UNROLL for (int n = 0; n < kCount; ++n) {
+      const int panel = kFirst + n - Shared::kFirstValuePanel;
+      if (panel < 0 || panel >= Shared::kValuePanels) continue;
+      const auto d_out = shared_.d_out.summed_along_rows(panel);
+      const auto probs = shared_.probs.summed_along_rows();
+      n < kWithKeys ? issue_product<Config::kTileQ, kAdd>(sums[n], d_out, probs)
+                    : issue_product<Config::kTileQ, kOverwrite>(sums[n], d_out, probs);
     }
-    return sum;
+    commit_products();
+    await_products<0>(sums);
   }
 
   // The groups take pairs of slabs in turn. A thread puts its channels of a pair side by side, so
   // that eight lanes add to one whole line of a key.
   template <int kSlab>
-  JF_INLINE void add_slabs(const int* keys) const {
+  JF_INLINE void add_slabs(const int (&keys)[kKeys / 4], bool is_full) const {
     if constexpr (kSlab < Shared::kSlabs) {
       constexpr bool kIsPair = kSlab + 1 < Shared::kSlabs;
-      const Tile first = slab<kSlab>();
-      Tile second;
-      if constexpr (kIsPair) second = slab<kSlab + 1>();
-      const auto sums = params_.sums.rows<float>(batch_, kv_head_, 0, 1);
+      Tile slabs[1 + kIsPair];
+      find_slabs<kSlab>(slabs);
+      const Tile &first = slabs[0], &second = slabs[kIsPair];
       const int channel = kSlab * kPanelCols + threadIdx.x % kGroupThreads / 4 * (kIsPair ? 4 : 2);
-      JF_UNROLL for (int n = 0; n < kKeys / 4; ++n) {
-        const int i = n / 2 * 4 + n % 2, key = keys[Tile::col(i)];
-        if (key < 0) continue;
+      const auto add = [&](int n) {
+        const int i = n / 2 * 4 + n % 2;
+        void* const to = reinterpret_cast<char*>(sums_ + channel) + u64(u32(keys[n])) * row_bytes_;
         if constexpr (kIsPair) {
-          add_to_global(reinterpret_cast<float4*>(sums.at(key, channel)),
-                        float4{first[i], first[i + 2], second[i], second[i + 2]});
+          add_to_global(static_cast<float4*>(to),
+                        {first[i], first[i + 2], second[i], second[i + 2]});
         } else {
-          add_to_global(reinterpret_cast<float2*>(sums.at(key, channel)),
-                        float2{first[i], first[i + 2]});
+          add_to_global(static_cast<float2*>(to), {first[i], first[i + 2]});
         }
+      };
+      if (is_full) {
+        JF_UNROLL for (int n = 0; n < kKeys / 4; ++n)
+          add(n);
+      } else {
+        JF_UNROLL for (int n = 0; n < kKeys / 4; ++n) {
+          if (keys[n] >= 0) add(n);
+        }
+        __syncwarp();
       }
-      __syncwarp();
-      add_slabs<kSlab + 4>(keys);
+      add_slabs<kSlab + 4>(keys, is_full);
     }
   }
 
@@ -296,7 +344,8 @@ class ListedGroup {
   Shared& shared_;
   const int* list_;
   int batch_, query_, kv_head_, first_head_, heads_, count_, next_key_;
-  float scale_;
+  float scale_, *sums_;
+  u32 row_bytes_;  // of the sums
   TermsOfRows terms_;
 };
 

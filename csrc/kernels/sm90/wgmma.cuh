@@ -201,6 +201,14 @@ JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
   commit_products();
 }
 
+// For a group whose registers an earlier one's begin_products() has covered. A second fence would
+// leave the tensor cores idle for a moment.
+template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right>
+JF_INLINE void follow_with_product(Fragment<kCols>& to, const Left& left, Right right) {
+  issue_product<kDepth, kMode, kDivides>(to, left, right);
+  commit_products();
+}
+
 // Waits for all but the newest kInFlight products. `freed` are the registers that this releases.
 template <int kInFlight, class... Tiles>
 JF_INLINE void await_products(Tiles&... freed) {
