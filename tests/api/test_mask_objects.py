@@ -200,7 +200,28 @@ def test_small_blocks_in_either_size_of_tile(backend, monkeypatch, size, share):
     )
 
 
-def test_small_tiles_are_for_scattered_layouts():
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [40, 64, 96])
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+def test_small_tiles_with_groups_lengths_and_sinks(backend, monkeypatch, dim, reproducible):
+    monkeypatch.setattr(fine_tiles, "_LEAST_SCORES", 0)
+    layout = np.random.default_rng(0).random((6, 11, 15)) < 0.2
+    lengths = dict(
+        query_seq_lengths=np.int32([700, 333]), key_value_seq_lengths=np.int32([901, 650])
+    )
+    options = dict(
+        mask=recipes.blocks(layout, 64), sinks=random_array(6), reproducible=reproducible
+    )
+    assert_accurate(
+        random_problem(2, 700, 6, dim, key_length=950, key_heads=2, **lengths, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    "tiles", [fine_tiles.FORWARD, fine_tiles.BACKWARD], ids=lambda x: x.pass_name
+)
+def test_small_tiles_are_for_scattered_layouts(tiles):
     scattered = np.random.default_rng(0).random((2, 33, 33)) < 0.1
-    assert fine_tiles._is_scattered(scattered)
-    assert not fine_tiles._is_scattered(np.tri(33, dtype=bool))
+    assert fine_tiles._is_scattered(scattered, tiles)
+    assert not fine_tiles._is_scattered(np.tri(33, dtype=bool), tiles)

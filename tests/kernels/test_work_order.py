@@ -60,6 +60,36 @@ CASES = {
         lambda: random_problem(1, 1100, 1, 128, key_length=2600),
     ),
     "spread_starts": (["kSpreadsStarts=True"], lambda: random_problem(1, 4100, 1, 32)),
+    "third_panel": (
+        ["kFindsDq=True", "kWalksUp=True"],
+        lambda: random_problem(2, 700, 2, 192, value_size=128, is_causal=True),
+    ),
+    "third_panel_in_part": (
+        ["kFindsDq=True", "QueryGradient=float", "kOrdersDq=True"],
+        lambda: random_problem(
+            2, 1000, 1, 136, query_seq_lengths=LENGTHS, scale=np.array(0.1, "f"), reproducible=True
+        ),
+    ),
+    "third_panel_last_wave": (
+        ["kFindsDq=True", "kLastWaveRuns=3"],
+        lambda: random_problem(1, 1600, 2, 160, key_length=1100),
+    ),
+    "wide_step_with_dq": (
+        ["Step=sm90::WideStep", "kFindsDq=True"],
+        lambda: random_problem(1, 2100, 2, 192, is_causal=True),
+    ),
+    "wide_step_with_ordered_dq": (
+        ["Step=sm90::WideStep", "kOrdersDq=True"],
+        lambda: random_problem(
+            2, 1000, 1, 168, key_length=2100, query_seq_lengths=LENGTHS, reproducible=True
+        ),
+    ),
+    "wide_step_with_packed_dq": (
+        ["Step=sm90::WideStep", "kFindsDq=True"],
+        lambda: random_problem(
+            2, 1000, 1, 176, key_length=2100, query_seq_lengths=LENGTHS, spare_rows=(3, 5)
+        ),
+    ),
 }
 
 

@@ -58,6 +58,7 @@ struct ClassifyParams {
   Side table;
   u32* work_counter;  // or null; it zeroes that, which saves a launch
   int query_shift;    // as in the forward
+  u32 words;          // of the whole table
   Problem problem;
 };
 

@@ -273,7 +273,6 @@ JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T, kHeads> to, int
 template <int kChannels, class T, int kCols>
 JF_INLINE void store_channels(const Fragment<kCols>& tile, Rows<T> to, int first_token,
                               int first_channel) {
-  static_assert(kCols % 16 == 0);
   if constexpr (sizeof(T) == 4) {
     JF_UNROLL for (int i = 0; i < tile.kSize; ++i) {
       const int token = first_token + tile.col(i), channel = first_channel + tile.row(i);
@@ -285,11 +284,11 @@ JF_INLINE void store_channels(const Fragment<kCols>& tile, Rows<T> to, int first
       u32 matrices[4];
       JF_UNROLL for (int m = 0; m < 4; ++m) {
         const int i = first / 2 + 2 * m;
-        matrices[m] = transpose_matrix(T::pack(tile[i], tile[i + 1]));
+        matrices[m] = i < tile.kSize ? transpose_matrix(T::pack(tile[i], tile[i + 1])) : 0;
       }
-      const int token = first_token + first + tile.row_of_half(lane_index() % 4 / 2);
+      const int col = first + tile.row_of_half(lane_index() % 4 / 2), token = first_token + col;
       store_to_global(to.at(token, channel), gather_rows(matrices),
-                      to.has(token) && channel < kChannels);
+                      to.has(token) && channel < kChannels && (kCols % 16 == 0 || col < kCols));
     }
   }
 }

@@ -8,7 +8,8 @@
 // scale is applied to dk and dq once, at the end.
 // In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two keep
 // dq's turns. Two warpgroups compute, dividing a step as Config::Step says: NarrowStep,
-// WideStep or FewKeysStep, each in its file of backward/.
+// WideStep or FewKeysStep, each in its file of backward/. Where two blocks share a multiprocessor,
+// each has one narrow group.
 //
 //   barriers    filled by             freed by
 //   work        key warp              every other warp, after the item's last use
@@ -46,7 +47,7 @@ JF_INLINE void consume_backward(Group group) {
     }
     bool has_sums = true;
     if constexpr (Config::kLastWaveRuns > 1) {
-      static_assert(LastWave::kWarps == kBackwardWarps);
+      static_assert(LastWave::kWarps == kBackwardWarps<Config>);
       if (!uniform(int(work.run.is_whole())))
         has_sums = join_runs<Config::kLastWaveRuns>(params.scratch.last_wave, work.run, group.warp,
                                                     group.dk, group.dv);
@@ -71,8 +72,7 @@ JF_INLINE void backward(const BackwardParams& params) {
   using Shared = typename Step::template Shared<Config>;
   using First = typename Step::template Group<Config, 0>;
   using Second = typename Step::template Group<Config, 1>;
-  static_assert(Config::kThreads == kGroupThreads * (kBackwardGroups + 1));
-  divide_roles<Config, Shared, 24>(
+  divide_roles<Config, Shared, Config::kLoaderRegisters>(
       [&](Shared& shared, int warp) {
         if (!elect_one()) return;
         const BackwardProducer<Config, Shared> producer = {params, shared};

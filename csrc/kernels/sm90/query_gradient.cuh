@@ -3,8 +3,8 @@
 //   probs = exp(q k^T - lse)      d_scores = probs * (d_out v^T - delta)      dq += d_scores k
 //
 // It repeats two of backward.cuh's products, but needs no float32 sums in global memory and gives
-// the same bits on every run. Warpgroup 0 loads; see query_pipeline.cuh. Two warpgroups own 64
-// queries each, and one's arithmetic runs under the other's products.
+// the same bits on every run. Warpgroup 0 loads; see query_pipeline.cuh. Each other one owns 64
+// queries, and one's arithmetic runs under the other's products.
 //
 //   barriers   filled by     freed by
 //   work       query warp    every other warp, after the item's last use
@@ -34,7 +34,7 @@ struct QueryGradientConsumer {
   const QueryGradientParams& params;
   QueryGradientShared<Config>& shared;
   const int warp;
-  const Turns<2> turns = {warp / kGroupWarps};
+  const Turns<Config::kTileQ / 64> turns = {warp / kGroupWarps};
   u32 round = 0, step = 0;
   Fragment<Config::kHeadDim> dq;
   float d_slope;

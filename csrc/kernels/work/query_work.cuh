@@ -22,7 +22,8 @@ struct QueryWork : LiveWords<Config> {
   // kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks.
   static_assert(needs<typename Config::Cached>(Config::kTileQ, Config::kTileKv, Config::kPageSize,
                                                Config::kSplitsKeys, Config::kHasDeadQueries,
-                                               Config::kHasDeadKeys, Config::kScalesTokens));
+                                               Config::kHasDeadKeys, Config::kScalesTokens,
+                                               Config::kLastWaves));
 
   static constexpr int kHeads = Config::kPackedHeads, kTileQueries = Config::kTileQ / kHeads;
   static constexpr bool kHasGain = Config::kHasDropout || sizeof(typename Config::Cached) == 1;
@@ -45,9 +46,8 @@ struct QueryWork : LiveWords<Config> {
       return {packs, counts.pieces, resident_blocks, u32(params.split.head_section),
               Config::kHalvesLastWave ? counts.partials : 0};
     } else {
-      // With a pattern, only the very first tiles are sure to be short.
-      constexpr u32 kWider = Config::kHasPattern ? 12 : 1;
-      return {problem.batch * packs, QuerySlots{problem}.count(), kWider * resident_blocks};
+      return {problem.batch * packs, QuerySlots{problem}.count(),
+              Config::kLastWaves / 2 * resident_blocks};
     }
   }
 

@@ -1,4 +1,4 @@
-"""Picks the forward's tiles for a layout of blocks that are smaller than those.
+"""Picks a pass's tiles for a layout of blocks that are smaller than those.
 
 Small tiles skip more of a scattered layout, but are slower on a regular one. Only the device knows
 which it is, so the program holds both kernels.
@@ -7,6 +7,7 @@ which it is, so the program holds both kernels.
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +19,32 @@ from jaxflash._backends.protocol import Run
 from jaxflash._masks import Blocks
 from jaxflash._masks.kind import fold
 from jaxflash._spec.call import Call
-from jaxflash._spec.operands import Results
 
 _FINE = 64
-_COST = 1.9  # of a score in a small tile, over one in a large tile
 _LEAST_SCORES = 2**27  # or the choice would take about as long as it saves
 
 
-def forward(run: Run, call: Call, devices: int) -> Results:
+class Tiles(NamedTuple):
+    """Of one pass."""
+
+    pass_name: str
+    rows: int  # small tiles of queries in a large one, which is two small ones wide
+    cost: float  # of a score in a small tile, over one in a large tile
+
+
+FORWARD, BACKWARD = Tiles("forward", 2, 1.8), Tiles("backward", 1, 1.45)
+
+
+def run_with_best(tiles: Tiles, run: Run, call: Call, devices: int) -> Any:
     sizes, fine = call.sizes, replace(call, spec=replace(call.spec, has_fine_tiles=True))
     scores = sizes.batch * sizes.heads * sizes.query_length * sizes.key_length
     layout = _fine_layout(call) if call.spec.pattern and scores >= _LEAST_SCORES * devices else None
-    if layout is None or not registry.find("forward", Request.of(fine, devices, device.card())):
+    if layout is None:
         return run(call, devices)
-    return jax.lax.cond(_is_scattered(layout), *(partial(run, x, devices) for x in (fine, call)))
+    if not registry.find(tiles.pass_name, Request.of(fine, devices, device.card())):
+        return run(call, devices)
+    branches = (partial(run, x, devices) for x in (fine, call))
+    return jax.lax.cond(_is_scattered(layout, tiles), *branches)
 
 
 def _fine_layout(call: Call) -> jax.Array | None:
@@ -46,8 +59,9 @@ def _fine_layout(call: Call) -> jax.Array | None:
     return fold(call.spec.pattern, call.operands.sides.patterns, of_leaf, *joins)
 
 
-def _is_scattered(layout: jax.Array) -> jax.Array:
+def _is_scattered(layout: jax.Array, tiles: Tiles) -> jax.Array:
     *leading, rows, cols = layout.shape
-    layout = jnp.pad(layout, [(0, 0)] * len(leading) + [(0, rows % 2), (0, cols % 2)])
-    counts = layout.reshape(*leading, -1, 2, layout.shape[-1] // 2, 2).sum((-3, -1), np.float32)
-    return jnp.where(counts > 0, 4 - _COST * counts, 0).sum() > 0
+    layout = jnp.pad(layout, [(0, 0)] * len(leading) + [(0, rows % tiles.rows), (0, cols % 2)])
+    large = layout.reshape(*leading, -1, tiles.rows, layout.shape[-1] // 2, 2)
+    counts = large.sum((-3, -1), np.float32)
+    return jnp.where(counts > 0, 2 * tiles.rows - tiles.cost * counts, 0).sum() > 0

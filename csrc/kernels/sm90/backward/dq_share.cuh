@@ -1,8 +1,8 @@
-// What one warp of backward/narrow.cuh computes of a step's dq = d_scores k, and where that goes.
+// What one warp of the backward computes of a step's dq = d_scores k, and where that goes.
 //
 // A product has 64 rows. With more queries than that, each group takes 64 of them, and any past the
 // tile are thrown away. With fewer, the product is transposed, and the groups divide its channels,
-// or its queries if one panel holds every channel.
+// or its queries if one panel holds every channel. They divide a third panel by queries too.
 #pragma once
 
 #include "sm90/backward/sum_turns.cuh"
@@ -10,27 +10,28 @@
 
 namespace jaxflash::sm90 {
 
-template <class Config>
-struct DqShare {
+template <class Config, bool kIsThirdPanel>
+struct DqPart {
   static constexpr int kTileQ = Config::kTileQ, kHeadDim = Config::kHeadDim;
-  static constexpr bool kTransposed = kTileQ <= 64, kDividesChannels = kHeadDim > kPanelCols;
+  static constexpr bool kTransposed = kTileQ <= 64;
+  static constexpr bool kDividesChannels = kHeadDim > kPanelCols && !kIsThirdPanel;
   static constexpr int kCols = !kTransposed ? kHeadDim : kDividesChannels ? kTileQ : kTileQ / 2;
-  static_assert(kHeadDim <= 2 * kPanelCols);
+  static_assert(kHeadDim <= (kTransposed ? 3 : 2) * kPanelCols);
 
   const BackwardScratch& scratch;
   const int warp;
   Fragment<kCols> dq;
 
-  template <class Exchange, class Keys>
-  JF_INLINE void start(const Exchange& d_scores, const Keys& k) {
+  // d_scores(n) is the operand from query n on.
+  template <class FromQuery, class Keys>
+  JF_INLINE void issue(FromQuery d_scores, const Keys& k) {
     const int group = warp / kGroupWarps;
     if constexpr (kTransposed) {
-      start_product<Config::kTileKv, kOverwrite>(dq,
-                                                 k.summed_along_rows(kDividesChannels ? group : 0),
-                                                 d_scores.summed_along_rows(first_col()));
+      issue_product<Config::kTileKv, kOverwrite>(
+          dq, k.summed_along_rows(kDividesChannels ? group : 2 * kIsThirdPanel),
+          d_scores(first_col()));
     } else {
-      start_product<Config::kTileKv, kOverwrite>(dq, d_scores.summed_along_rows(64 * group),
-                                                 k.summed_along_rows());
+      issue_product<Config::kTileKv, kOverwrite>(dq, d_scores(64 * group), k.summed_along_rows());
     }
   }
 
@@ -75,9 +76,15 @@ struct DqShare {
     }
   }
 
+  // Of the warp's sums. They lie in register order, so every access is contiguous.
+  JF_INLINE int start() const {
+    return first_row() * (kTransposed ? kTileQ : kHeadDim) / 4 + 4 * first_col();
+  }
+
  private:
   JF_INLINE int first_row() const {
-    return 16 * (kTransposed && !kDividesChannels ? warp % kGroupWarps : warp);
+    return 16 * (kTransposed && !kDividesChannels ? warp % kGroupWarps : warp) +
+           2 * kPanelCols * kIsThirdPanel;
   }
   JF_INLINE int first_col() const {
     return kTransposed && !kDividesChannels ? warp / kGroupWarps * kCols : 0;
@@ -88,11 +95,42 @@ struct DqShare {
     return kRows % 64 == 0 || first_row() < kRows;
   }
 
-  // They lie in register order, so every access is contiguous.
-  JF_INLINE int offset() const {
-    return first_row() * (kTransposed ? kTileQ : kHeadDim) / 4 + 4 * first_col() +
-           fresh_lane_index();
+  JF_INLINE int offset() const { return start() + fresh_lane_index(); }
+};
+
+template <class Config>
+struct DqShare {
+  static constexpr bool kHasThird = Config::kHeadDim > 2 * kPanelCols;
+  static_assert(!(kHasThird && Config::kFetchesSums));
+  DqPart<Config, false> first;
+  DqPart<Config, true> third;
+
+  JF_INLINE DqShare(const BackwardScratch& scratch, int warp)
+      : first{scratch, warp}, third{scratch, warp} {}
+
+  template <class FromQuery, class Keys>
+  JF_INLINE void start(FromQuery d_scores, const Keys& k) {
+    begin_products();
+    first.issue(d_scores, k);
+    if constexpr (kHasThird) third.issue(d_scores, k);
+    commit_products();
+  }
+
+  JF_INLINE void add(Turn turn, float4* first_sums) const {
+    first.add(turn, first_sums);
+    if constexpr (kHasThird) third.add(turn, first_sums + (third.start() - first.start()));
+  }
+
+  JF_INLINE void write(Turn turn, SumTurns<Config>& turns, u32 step) const {
+    first.write(turn, turns, step);
+    if constexpr (kHasThird) third.write(turn, turns, step);
   }
 };
+
+template <class Config>
+JF_INLINE void pin(DqShare<Config>& share) {
+  pin(share.first.dq);
+  if constexpr (DqShare<Config>::kHasThird) pin(share.third.dq);
+}
 
 }  // namespace jaxflash::sm90

@@ -47,9 +47,11 @@ template <class Config>
 struct NarrowGroup {
   static constexpr int kTileQ = Config::kTileQ;
   static constexpr int kHeadDim = Config::kHeadDim, kValueDim = Config::kValueDim;
-  static_assert(Config::kTileKv == 64 * kBackwardGroups);
+  static_assert(Config::kTileKv == 64 * kBackwardGroups<Config>);
   // Past 64 channels the products set the speed, and the groups' arithmetic may overlap a little.
   static constexpr bool kPassesEarly = Config::kFindsDq && kHeadDim > 64;
+  // Wider heads have registers for dq only once dv is done with the weights.
+  static constexpr bool kEndsDvFirst = Config::kFindsDq && kHeadDim > 2 * kPanelCols;
   using Step = BackwardStep<Config, NarrowShared<Config>, true, kTileQ>;
   using Packed = PackedFragment<typename Config::Element, kTileQ>;
   using Terms = Choose<Config::kHoldsTerms, HeldTerms<kTileQ>, TermsOfColumns<kTileQ>>;
@@ -57,7 +59,7 @@ struct NarrowGroup {
   const BackwardParams& params;
   NarrowShared<Config>& shared;
   const int warp;
-  const Turns<kBackwardGroups> turns = {warp / kGroupWarps};
+  const Turns<kBackwardGroups<Config>> turns = {warp / kGroupWarps};
   u32 count = 0, key_use = 0;  // steps and key tiles before the present ones
   u32 first_step = 0;          // of the present item
   float owed_slope = 0.f;      // of the step before
@@ -67,17 +69,22 @@ struct NarrowGroup {
   JF_INLINE void start() { turns.start(); }
   JF_INLINE void clear() { dk.clear(), dv.clear(), first_step = count; }
 
+  static_assert(Config::kOutStages == 2, "a step waits for the next one's before it frees its own");
+  JF_INLINE void await_queries(u32 step) {
+    shared.q_ring.wait(step);
+    shared.d_out_ring.wait(step);
+  }
+
   JF_INLINE void find_scores(Step& step, Packed& probs, Packed& packed_d_scores) {
     Terms terms = {shared.terms[shared.q_ring.stage(count)]};
     Fragment<kTileQ> scores, d_scores;
+    if constexpr (Config::kHoldsTerms) terms.load_offsets();
     start_product<kHeadDim, kOverwrite>(scores,
                                         shared.keys(key_use).summed_along_columns(64 * turns.group),
                                         shared.queries(count).summed_along_columns());
-    shared.d_out_ring.wait(count);
-    start_product<kValueDim, kOverwrite>(d_scores,
-                                         shared.v[0].summed_along_columns(64 * turns.group),
-                                         shared.gradients(count).summed_along_columns());
-    if constexpr (Config::kHoldsTerms) terms.load_offsets();
+    follow_with_product<kValueDim, kOverwrite>(d_scores,
+                                               shared.v[0].summed_along_columns(64 * turns.group),
+                                               shared.gradients(count).summed_along_columns());
     step.prepare();
 
     await_products<1>(scores);
@@ -102,33 +109,43 @@ struct NarrowGroup {
   // Returns whether this was the keys' last step.
   JF_INLINE bool run(const BackwardWork<Config>& work) {
     const bool is_first = count == first_step;
-    if (is_first) shared.q_ring.wait(count);
+    if (is_first) await_queries(count);
     Step step = {params, shared, work, count, warp, {0, 16 * warp}};
     Packed probs, d_scores;
     find_scores(step, probs, d_scores);
     const auto start_dv = [&] {
-      start_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows());
+      follow_with_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows());
     };
     const auto start_dk = [&] {
-      start_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows());
+      follow_with_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows());
     };
     const auto end_step = [&] {
-      if (!step.tile.is_last()) shared.q_ring.wait(count + 1);
-      await_products<0>(dv, dk, probs, d_scores);
+      if (!step.tile.is_last()) await_queries(count + 1);
+      await_products<0>(dv, dk, d_scores);
+      if (!kEndsDvFirst) pin(probs);
       shared.d_out_ring.release(count);
       shared.q_ring.release(count);
     };
 
     if constexpr (Config::kFindsDq) {
+      if (kEndsDvFirst) begin_products(dv, probs), start_dv();
       // With a third buffer, the turns show that the other group is done with this one.
       if (Config::kExchanges == 2) shared.exchange_ring.acquire(count);
       shared.exchange_of(count).store(d_scores, 16 * warp, 0);
       shared.announce_exchange(count);
       if (!kPassesEarly) turns.pass();
-      add_late_dq<2>(
-          owes_dq(), key_use - is_first, is_first, [&] { start_dv(), start_dk(); }, end_step);
+      if (kEndsDvFirst) await_products<0>(dv, probs);
+      const auto start_others = [&] {
+        if (!kEndsDvFirst) pin(dv), pin(probs);
+        begin_products(dk, d_scores);
+        if (!kEndsDvFirst) start_dv();
+        start_dk();
+      };
+      add_late_dq<2 - kEndsDvFirst>(owes_dq(), key_use - is_first, is_first, start_others,
+                                    end_step);
       owed_slope = step.d_slope;
     } else {
+      begin_products(dv, dk, probs, d_scores);
       start_dv();
       turns.pass();
       start_dk();
@@ -168,17 +185,18 @@ struct NarrowGroup {
   template <int kOthers, class Start, class End>
   JF_INLINE void add_late_dq(bool is_owed, u32 keys, bool frees_keys, Start start_others,
                              End end_others) {
-    static_assert(Config::kSlopeSums == kBackwardWarps);
+    static_assert(Config::kSlopeSums == kBackwardWarps<Config>);
     const u32 step = count - 1;
     DqShare<Config> share = {params.scratch, warp};
     if (is_owed) shared.turns.wait(step);
     const Turn turn = is_owed ? shared.turns[step] : Turn{};  // before products slow its load down
-    share.start(shared.exchange_of(step), shared.keys(keys));
+    float4* sums = share.first.sums(turn);
+    asm volatile("" : "+l"(sums));  // so the additions can start as soon as the product ends
+    share.start([&](int query) { return shared.exchange_of(step).summed_along_rows(query); },
+                shared.keys(keys));
     start_others();
     const bool writes = !Config::kSumsDq || turn.is_last;
-    float4* sums = share.sums(turn);
-    asm volatile("" : "+l"(sums));  // so the additions can start as soon as the product ends
-    await_products<kOthers>(share.dq);
+    await_products<kOthers>(share);
     if (is_owed) {
       if (Config::kExchanges == 2) shared.exchange_ring.release(step);
       shared.k_ring.release(keys, frees_keys);

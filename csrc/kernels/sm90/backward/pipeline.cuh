@@ -10,7 +10,11 @@
 
 namespace jaxflash::sm90 {
 
-constexpr int kBackwardGroups = 2, kBackwardWarps = kBackwardGroups * kGroupWarps;
+// Two groups compute, or one where two blocks share a multiprocessor.
+template <class Config>
+constexpr int kBackwardGroups = Config::kThreads / kGroupThreads - 1;
+template <class Config>
+constexpr int kBackwardWarps = kBackwardGroups<Config> * kGroupWarps;
 
 template <class Config>
 struct BackwardWork : KeyWork<Config> {
@@ -77,14 +81,14 @@ struct BackwardShared {
   WorkQueue<BackwardWork<Config>> work;
 
   JF_INLINE void init() {
-    k_ring.init(kBackwardWarps);
-    v_ring.init(kBackwardWarps);
-    q_ring.init(kBackwardWarps + Config::kFindsDq);
-    d_out_ring.init(kBackwardWarps);
-    exchange_ring.init(kBackwardWarps, kBackwardWarps);
-    if (bias.kIsPresent) bias_ring.init(kBackwardWarps);
-    if (Config::kFindsDq) turns.init(kBackwardWarps);
-    work.init(kBackwardWarps + 1 + Config::kFindsDq);
+    k_ring.init(kBackwardWarps<Config>);
+    v_ring.init(kBackwardWarps<Config>);
+    q_ring.init(kBackwardWarps<Config> + Config::kFindsDq);
+    d_out_ring.init(kBackwardWarps<Config>);
+    exchange_ring.init(kBackwardWarps<Config>, kBackwardWarps<Config>);
+    if (bias.kIsPresent) bias_ring.init(kBackwardWarps<Config>);
+    if (Config::kFindsDq) turns.init(kBackwardWarps<Config>);
+    work.init(kBackwardWarps<Config> + 1 + Config::kFindsDq);
   }
 
   JF_INLINE const auto& keys(u32 use) const { return k[k_ring.stage(use)]; }

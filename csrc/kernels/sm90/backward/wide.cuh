@@ -4,9 +4,11 @@
 //   scores = q k^T            d_probs = d_out v^T
 // Then each takes every other panel of 64 channels, over all the keys:
 //   dv^T += d_out^T probs     dk^T += q^T d_scores
-// dq is left to query_gradient.cuh, since so few keys would add to it too often.
+// With Config::kFindsDq they divide dq as dq_share.cuh says. Otherwise query_gradient.cuh finds it.
 #pragma once
 
+#include "math/row_rounding.cuh"
+#include "sm90/backward/dq_share.cuh"
 #include "sm90/backward/step.cuh"
 
 namespace jaxflash::sm90 {
@@ -107,6 +109,7 @@ struct PanelGroup {
   JF_INLINE Packed<kCols> share_gradients(Step& step, const TermsOfRows& terms,
                                           const Fragment<kCols>& probs, Fragment<kCols>& d_probs) {
     step.find_gradients(d_probs, probs, terms);
+    if constexpr (kCols == kTileKv) keep_row_sums<typename Config::Element>(d_probs, probs);
     Packed<kCols> packed;
     packed.pack(d_probs);
     shared.exchange_of(count).d_scores.store(packed, step.within.query, step.within.key);
@@ -116,10 +119,11 @@ struct PanelGroup {
   }
 
   // Ends the step.
-  template <class Meanwhile>
-  JF_INLINE void add_shared(Meanwhile meanwhile) {
+  template <class Meanwhile, class First = DoNothing>
+  JF_INLINE void add_shared(Meanwhile meanwhile, First first = {}) {
     const auto& exchange = shared.exchange_of(count);
     shared.exchange_ring.wait(count);
+    first();
     dv.template start_adding<kTileQ>(shared.gradients(count), exchange.probs);
     dk.template start_adding<kTileQ>(shared.queries(count), exchange.d_scores);
     meanwhile();
@@ -145,7 +149,7 @@ struct PanelStep {
 template <class Config, int kGroup>
 struct WideGroup : PanelGroup<Config, kGroup> {
   static constexpr int kOwnKeys = Config::kTileKv / 2;
-  static_assert(!Config::kFindsDq && Config::kTileQ == 64);
+  static_assert(Config::kTileQ == 64 && !Config::kFindsSlopes);
 
   // Returns whether this was the keys' last step.
   JF_INLINE bool run(const BackwardWork<Config>& work) {
@@ -157,8 +161,34 @@ struct WideGroup : PanelGroup<Config, kGroup> {
     Fragment<kOwnKeys> probs, d_scores;
     this->share_probabilities(step, terms, probs, d_scores);
     this->share_gradients(step, terms, probs, d_scores);
-    this->add_shared([] {});
+    if constexpr (Config::kFindsDq) {
+      add_shared_and_dq(step.tile.is_last());
+    } else {
+      this->add_shared([] {});
+    }
     return step.tile.is_last();
+  }
+
+  // dq's product goes first, so that the others hide its additions.
+  JF_INLINE void add_shared_and_dq(bool is_last) {
+    constexpr int kOthers = decltype(this->dk)::kCount + decltype(this->dv)::kCount;
+    auto& shared = this->shared;
+    const u32 step = this->count;
+    DqShare<Config> share = {this->params.scratch, this->warp};
+    shared.turns.wait(step);
+    const Turn turn = shared.turns[step];
+    const bool writes = !Config::kSumsDq || turn.is_last;
+    float4* const sums = share.first.sums(turn);
+    const auto d_scores = [&](int query) {
+      return shared.exchange_of(step).d_scores.summed_along_columns(query);
+    };
+    const auto add = [&] {
+      await_products<kOthers>(share);
+      shared.k_ring.release(0, is_last);
+      if (!writes) share.add(turn, sums), shared.turns.end(step);
+    };
+    this->add_shared(add, [&] { share.start(d_scores, shared.k[0]); });
+    if (writes) share.write(turn, shared.turns, step), shared.turns.end(step);
   }
 };
 

@@ -11,6 +11,9 @@ struct ForwardGroup {
   using Element = typename Config::Element;
   using Shared = QueryShared<Config>;
   static constexpr int kTileKv = Config::kTileKv, kChannels = Config::kValueDim;
+  // In decoding, most warps have no rows, and leave their time to those that load and widen.
+  static constexpr bool kSkipsPadding =
+      Config::kTileQ == 64 && Config::kSplitsKeys && !Config::Bias::kIsPresent;
 
   using Fine = FineSums<Config, kChannels>;
 
@@ -23,7 +26,8 @@ struct ForwardGroup {
   u32 round = 0;  // work items begun before the present one
   u32 step = 0;   // key tiles begun before the present one
   TileNote note;
-  bool shrinks;  // the output so far, by softmax.shrink
+  bool has_rows;  // with kSkipsPadding
+  bool shrinks;   // the output so far, by softmax.shrink
   PerRow scale;
   OnlineSoftmax<Element, Config::kSumsByProduct, Config::kFindsPeaks && Config::kMaxMayLag> softmax;
   Fragment<kTileKv> scores;
@@ -37,6 +41,10 @@ struct ForwardGroup {
     const auto& work = shared.work.wait(round);
     if (uniform(int(work.is_end))) return false;
     scale = work.scales(params.problem, work.first_row() + row_in_tile());
+    if constexpr (kSkipsPadding) {
+      const int rows = work.example.sequence.query_rows * Config::kPackedHeads;
+      has_rows = uniform(int(work.first_row() + row_in_tile() < rows)), shrinks = false;
+    }
     shared.q_ring.wait(round);
     return true;
   }
@@ -57,7 +65,7 @@ struct ForwardGroup {
   JF_INLINE void absorb_scores() {
     auto scorer = prepared_scorer<kTileKv>();
     await_scores<kInFlight>();
-    absorb(scorer, scores);
+    if (!kSkipsPadding || has_rows) absorb(scorer, scores);
     pin(scores);
   }
 

@@ -100,7 +100,7 @@ def begin_tangent(request: Request, with_outputs: bool = False) -> tuple[GpuCall
     types = [custom_call.argument_types(*x, request.spec, request.partition) for x in given]
     launches = LaunchList(types, request.starts_early)
     (buffers, of_outcome), tangents = launches.arguments
-    gpu = GpuCall(launches, buffers, request, of_outcome, of_outcome.d_out, tangents)
+    gpu = GpuCall(launches, buffers, request, of_outcome, of_outcome and of_outcome.d_out, tangents)
     return gpu, jax.tree.leaves(given)
 
 

@@ -10,7 +10,10 @@ from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.cuda.sm90 import family
 from jaxflash._backends.cuda.sm90.family import ROOM
 from jaxflash._backends.cuda.work import key_pass
+from jaxflash._backends.protocol import names
 from jaxflash._values import ceil_div
+
+_LEAST_WIDE_KEYS = 2048  # from which backward/wide.cuh gains by finding dq
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,16 +27,20 @@ class Config:
     kSpreadsStarts: bool = False  # see backward/pipeline.cuh
     kOrdersDq: bool = False  # likewise
     kWalksUp: bool = False  # likewise
+    kLoaderRegisters: int = 24
+    kBlocks: int | None = None  # that share a multiprocessor, if several do
 
 
 def tiling(tile_q: int, tile_kv: int, config: Config) -> Tiling:
+    resident = config.kBlocks or 1
     return Tiling(
         template=family.template("backward", "BackwardParams"),
         config=config,
         tile_q=tile_q,
         tile_kv=tile_kv,
-        threads=384,
-        shared_bytes=family.SHARED_BYTES,
+        threads=128 + 256 // resident,
+        shared_bytes=family.shared_bytes(resident),
+        resident=resident,
     )
 
 
@@ -68,6 +75,20 @@ def _sums_dq(request: Request, tile_kv: int, finds_dq: bool) -> bool:
     return finds_dq and request.sizes.key_length > tile_kv
 
 
+def _ordered_tiling(
+    request: Request, tile_q: int, tile_kv: int, config: Config, finds_dq: bool
+) -> Tiling:
+    """With the order in which key tiles add to dq."""
+    sums_dq = _sums_dq(request, tile_kv, finds_dq)
+    config = replace(
+        config,
+        kSpreadsStarts=sums_dq and splits.spreads_starts(request),
+        kWalksUp=sums_dq and splits.walks_up(request),
+        kOrdersDq=sums_dq and request.spec.reproducible,
+    )
+    return tiling(tile_q, tile_kv, config)
+
+
 def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> Tiling:
     sizes, features, tile_kv = request.sizes, request.features, 128
     key_row, value_row = request.row_bytes(sizes.head_dim), request.row_bytes(sizes.value_dim)
@@ -80,21 +101,17 @@ def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> Tiling:
     sums = 4 * tile_q * 16 * ceil_div(sizes.head_dim, 16)
     fetches_sums = finds_dq and features.has_pattern and sizes.head_dim > 64 and spare >= sums
     is_plain = request.widest <= 128 and features.terms == 1 and features.count == 0
-    sums_dq = _sums_dq(request, tile_kv, finds_dq)
     config = Config(
         Step="sm90::NarrowStep",
         kKeyStages=2 if spare >= 0 else 1,
         kExchanges=3 if finds_dq and spare >= exchange + fetches_sums * sums else 2,
         kFetchesSums=fetches_sums,
         kHoldsTerms=tile_q <= 64 and is_plain,
-        kSpreadsStarts=sums_dq and splits.spreads_starts(request),
-        kWalksUp=sums_dq and splits.walks_up(request),
-        kOrdersDq=sums_dq and request.spec.reproducible,
     )
-    return tiling(tile_q, tile_kv, config)
+    return _ordered_tiling(request, tile_q, tile_kv, config, finds_dq)
 
 
-def _wide_tiling(request: Request) -> Tiling:
+def _wide_tiling(request: Request, finds_dq: bool) -> Tiling:
     features, widest = request.features, request.widest
     if widest > 192 and features.count >= 4:
         tile_kv = 32
@@ -103,16 +120,20 @@ def _wide_tiling(request: Request) -> Tiling:
     else:
         tile_kv = 96 if widest <= 192 else 80
     has_room = widest <= 192 or (tile_kv <= 64 and not features.bias_bytes)
-    return tiling(64, tile_kv, Config(Step="sm90::WideStep", kOutStages=2 if has_room else 1))
+    config = Config(Step="sm90::WideStep", kOutStages=2 if has_room else 1)
+    return _ordered_tiling(request, 64, tile_kv, config, finds_dq)
 
 
 def _keys_find_dq(request: Request) -> bool:
     """Otherwise a pass of its own repeats two products."""
     features = request.features
+    if request.widest > 128:  # a group's sums would outgrow L2, and options the registers
+        pays = _narrow_queries(request) > 0 or request.sizes.key_length >= _LEAST_WIDE_KEYS
+        return pays and request.widest <= 192 and request.group == 1 and features.count == 0
     is_crowded = features.terms * request.widest > 128 and features.bias is not Bias.NONE
     # In a fixed order, a pattern's key tiles would wait for unrelated rows.
     is_chained = features.has_pattern and request.spec.reproducible
-    return request.widest <= 128 and not (is_crowded or is_chained)
+    return not (is_crowded or is_chained)
 
 
 def divide_work(request: Request, tiles: Tiling, finds_dq: bool) -> BackwardPlan:
@@ -130,18 +151,25 @@ def divide_work(request: Request, tiles: Tiling, finds_dq: bool) -> BackwardPlan
     )
 
 
+def _suits(request: Request) -> bool:
+    return family.suits(request) and (family.may_pair(request) or not request.spec.has_fine_tiles)
+
+
 def _plan(request: Request) -> BackwardPlan:
-    if not (tile_q := _narrow_queries(request)):
-        return divide_work(request, _wide_tiling(request), finds_dq=False)
+    if request.spec.has_fine_tiles:  # adding to dq for so few keys would outweigh the products
+        config = Config(Step="sm90::NarrowStep", kBlocks=2)
+        return divide_work(request, tiling(64, 64, config), finds_dq=False)
     finds_dq = _keys_find_dq(request)
+    if not (tile_q := _narrow_queries(request)):
+        return divide_work(request, _wide_tiling(request, finds_dq), finds_dq)
     plan = divide_work(request, _narrow_tiling(request, tile_q, finds_dq), finds_dq)
     return replace(plan, last_wave=splits.last_wave(request, plan.tiling, plan.splits))
 
 
 KERNEL = Kernel(
     name="sm90/backward",
-    supports=key_pass.SUPPORTS | family.DTYPES,
-    suits=family.suits,
+    supports=key_pass.SUPPORTS | family.DTYPES | names("has_fine_tiles"),
+    suits=_suits,
     plan=_plan,
     launch=key_pass.launch,
 )

@@ -2,6 +2,7 @@
 
 from jaxflash._backends.cuda.plan.plans import Template
 from jaxflash._backends.cuda.plan.request import Request
+from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.protocol import dtypes
 
 SHARED_BYTES = 227 * 1024
@@ -23,3 +24,11 @@ def template(name: str, params_type: str) -> Template:
 def suits(request: Request) -> bool:
     """Wider rows outgrow shared memory."""
     return request.card.runs_hopper_kernels and request.features.terms * request.widest <= 256
+
+
+def may_pair(request: Request) -> bool:
+    """Whether two blocks of one computing group fit a multiprocessor. They overlap each other."""
+    features = request.features
+    is_plain = features.terms == 1 and not (features.has_8_bit_keys or features.works_per_score)
+    is_small = request.widest <= 128 and features.bias is Bias.NONE
+    return is_plain and is_small and not request.spec.spare_multiprocessors

@@ -25,25 +25,17 @@ class Config:
     kTrimsFirstTile: bool  # see forward/group.cuh
 
 
-def _may_pair(request: Request) -> bool:
-    """Whether two blocks of one computing group fit a multiprocessor. They overlap each other."""
-    features = request.features
-    is_plain = features.terms == 1 and not (features.has_8_bit_keys or features.works_per_score)
-    is_small = request.widest <= 128 and features.bias is Bias.NONE
-    return is_plain and is_small and not request.spec.spare_multiprocessors
-
-
 def _pairs(request: Request) -> bool:
     """Many short items are bound by one group's instructions, where decoding is bound by memory."""
     spec, sizes = request.spec, request.sizes
     is_many = sizes.batch * sizes.kv_heads >= _MANY_ITEMS and decoding.fits(request, 64)
     is_listed = spec.page_size > 0 and spec.num_splits == 1 and is_many
-    return spec.has_fine_tiles or (is_listed and _may_pair(request))
+    return spec.has_fine_tiles or (is_listed and family.may_pair(request))
 
 
 def _suits(request: Request) -> bool:
     spec, features, width = request.spec, request.features, request.sizes.value_dim
-    if (spec.has_fine_tiles and not _may_pair(request)) or (
+    if (spec.has_fine_tiles and not family.may_pair(request)) or (
         spec.value_dim and spec.keeps_remainder
     ):
         return False

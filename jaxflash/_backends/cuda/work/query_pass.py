@@ -13,6 +13,8 @@ from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.work import tile_table
 from jaxflash._backends.cuda.work.pieces import Pieces
+from jaxflash._masks import Blocks
+from jaxflash._masks.kind import kinds_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class Config:
     kTakesShare: bool
     kKeepsRemainder: bool
     kClearsPadding: bool  # see QueryItem
+    kLastWaves: int  # that are sorted by length over all their heads; see WorkOrder
 
 
 def cached_type(call: GpuCall) -> str:
@@ -50,6 +53,15 @@ def _max_may_lag(call: GpuCall, finds_peaks: bool) -> bool:
     is_full = request.widest > 192 and (features.count > 0 or request.settled_keys > 0)
     is_full |= request.widest <= 64 and bool(call.spec.mask_functions)
     return not (finds_peaks and is_full)
+
+
+def _last_waves(call: GpuCall) -> int:
+    """Under a pattern, only the very first tiles are sure to be short. But the keys of many heads
+    stay in L2 only if each tile reads few of them, and those next to the last tile's."""
+    kinds = [*kinds_in(call.spec.pattern)]
+    if any(kind._has_documents for kind in kinds):
+        return 24
+    return 4 if kinds and Blocks not in kinds else 2
 
 
 def config(
@@ -73,6 +85,7 @@ def config(
         kTakesShare=bool(pieces and pieces.are_shared_out),
         kKeepsRemainder=call.spec.keeps_remainder,
         kClearsPadding=clears_padding,
+        kLastWaves=_last_waves(call),
     )
 
 

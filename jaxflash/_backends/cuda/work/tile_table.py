@@ -8,14 +8,23 @@ import numpy as np
 from jaxflash._backends.cuda.jit import structs
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import UNSET_SIDE, GpuCall
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Int32, Params, Unset, Value
+from jaxflash._backends.cuda.launch.launch_list import (
+    Buffer,
+    Int32,
+    Op,
+    Params,
+    Unset,
+    Value,
+    apply,
+)
 from jaxflash._backends.cuda.plan import masking
 from jaxflash._backends.cuda.plan.masking import Masking
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._values import ceil_div
 
 _TILE_BITS = np.dtype(f"c{structs.size('TileBits')}")  # JAX has it even without 64-bit types
-_MOST_WORDS = 2**31 - 1  # each takes a block
+_MOST_WORDS = 2**31 - 1
+_WARPS = 8  # in a block, unless one word needs more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +88,11 @@ def _fill(
         )
     table = call.launches.result(shape, _TILE_BITS, -3)
     run = _warp_queries(call, tile_q)
+    warps = ceil_div(tile_q, run)
+    teams = max(_WARPS // warps, 1)
     config = Config(
         masking=Masking.of(call.request.call),
-        kThreads=32 * ceil_div(tile_q, run),
+        kThreads=32 * warps * teams,
         kWarpQueries=run,
         kTileQ=tile_q,
         kTileKv=tile_kv,
@@ -92,11 +103,12 @@ def _fill(
     words = table.size(*range(len(shape)))
     call.launches.launch(
         kernel,
-        words,
+        apply(Op.ADD, words, teams - 1) // teams,
         dict(
             table=call.side(table),
             work_counter=counter,
             query_shift=Int32(query_shift),
+            words=Int32(words),
             problem=call.problem(),
         ),
     )
