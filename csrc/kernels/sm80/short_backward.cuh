@@ -10,6 +10,7 @@
 #pragma once
 
 #include "math/gradient_step.cuh"
+#include "math/row_rounding.cuh"
 #include "sm80/share.cuh"
 #include "sm80/short/examples.cuh"
 #include "sm80/short/held_bias.cuh"
@@ -148,6 +149,7 @@ struct ShortBackward {
       if constexpr (Config::kFindsBias)
         bias_sums.add(gradients, work.bias_sums.of(params.bias_sums), at.head, first);
     });
+    keep_row_sums<Element>(gradients, probs);
     step.drop(probs);
     shared.probs.store(probs, own_row, 0);
     shared.d_scores.store(gradients, own_row, 0);

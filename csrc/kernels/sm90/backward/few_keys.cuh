@@ -14,7 +14,8 @@ namespace jaxflash::sm90 {
 template <class Config, int kGroup>
 struct FewKeysGroup : PanelGroup<Config, kGroup> {
   static constexpr int kTileKv = Config::kTileKv, kHeadDim = Config::kHeadDim;
-  static_assert(Config::kTileQ == 64 * kBackwardGroups && Config::kFindsDq && !Config::kSumsDq);
+  static_assert(Config::kTileQ == 64 * kBackwardGroups<Config> && Config::kFindsDq &&
+                !Config::kSumsDq);
   static_assert(!Config::kHasDropout && !Config::kFindsSlopes);
 
   // Returns whether this was the keys' last step.

@@ -1,0 +1,44 @@
+// Rounds whole rows of d_scores so that they keep their sums.
+//
+// Where two equal keys take nearly all the weight, their d_scores cancel in dq. Rounded apart, they
+// would now and then differ by a last place, which is far more than all of dq.
+#pragma once
+
+#include "core/tile.cuh"
+
+namespace jaxflash {
+
+// Gives a row's heaviest key what rounding will take from the others. By a whole warp. Only
+// bfloat16 is coarse enough to need it.
+template <class Element, int kCols>
+JF_INLINE void keep_row_sums(Fragment<kCols>& d_scores, const Fragment<kCols>& probs) {
+  if constexpr (Element::kTerms == 1 &&
+                requires(Element element) { static_cast<Bfloat16>(element); }) {
+    constexpr float kHeavy = 0.45f;
+    float largest = 0.f;
+    JF_UNROLL for (int i = 0; i < probs.kSize; ++i)
+      largest = fmaxf(largest, probs[i]);
+    if (!__any_sync(kAllLanes, largest > kHeavy)) return;
+
+    // The column breaks ties.
+    const auto rank = [&](int i) {
+      return __uint_as_float(__float_as_uint(probs[i]) & ~0xffu | probs.col(i));
+    };
+    static_assert(kCols <= 256);
+    PerRow rests = 0.f, top = kHeavy;
+    JF_UNROLL for (int i = 0; i < probs.kSize; i += 2) {
+      const Pair rounded = Element::unpack(Element::pack(d_scores[i], d_scores[i + 1]));
+      const int r = probs.half(i);
+      rests[r] += (d_scores[i] - rounded.low) + (d_scores[i + 1] - rounded.high);
+      d_scores[i] = rounded.low, d_scores[i + 1] = rounded.high;
+      top[r] = fmaxf(top[r], fmaxf(rank(i), rank(i + 1)));
+    }
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      rests[r] = sum_over_row(rests[r]), top[r] = max_over_row(top[r]);
+    JF_UNROLL for (int i = 0; i < probs.kSize; ++i) {
+      if (rank(i) == top[probs.half(i)]) d_scores[i] += rests[probs.half(i)];
+    }
+  }
+}
+
+}  // namespace jaxflash
