@@ -21,14 +21,25 @@ _logger = logging.getLogger("jaxflash")
 BY_PLATFORM = {"cpu": (cpu.BACKEND, PLAIN_JAX), "cuda": (cuda.BACKEND,)}
 
 
+def _lacks_kernels(platform: str, call: Call) -> str | None:
+    """What there are none for, whatever the pass."""
+    if platform not in BY_PLATFORM:
+        return f"the platform {platform}"
+    if platform == "cuda" and device.is_too_old(capability := device.capability()):
+        return f"sm_{capability}, which is older than Ampere"
+    if any(map(jax.export.is_symbolic_dim, call.sizes.batch_shape)):  # which vmap may add
+        return "a symbolic batch size"
+    return None
+
+
+def has_kernel(platform: str, pass_: Pass, call: Call) -> bool:
+    return not _lacks_kernels(platform, call) and BY_PLATFORM[platform][0].takes(pass_, call)
+
+
 def choose(platform: str, pass_: Pass, call: Call) -> Backend:
     """The first that takes the call, or else the last, which will say why it does not."""
-    if platform not in BY_PLATFORM:
-        return _fall_back(f"the platform {platform}")
-    if platform == "cuda" and device.is_too_old(capability := device.capability()):
-        return _fall_back(f"sm_{capability}, which is older than Ampere")
-    if any(map(jax.export.is_symbolic_dim, call.sizes.batch_shape)):  # which vmap may add
-        return _fall_back("a symbolic batch size")
+    if lacking := _lacks_kernels(platform, call):
+        return _fall_back(lacking)
     backends = BY_PLATFORM[platform]
     if pass_.tangent_of and not backends[0].takes(pass_, call):  # slower is better than none
         log_plain_derivative(f"the {pass_.name} pass", _why_not(backends[0], pass_, call))

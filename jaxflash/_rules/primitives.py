@@ -33,7 +33,7 @@ def _shared(indices: Call, unmapped: set[int]) -> set[int]:
     return set().union(*(group for group in groups if group <= unmapped))
 
 
-def _batch(
+def batch(
     primitive: Primitive, axis: Any, leaves: Sequence[Any], dims: Sequence[Any], *, tree: Any
 ) -> tuple[list[Any], list[int | None]]:
     unmapped = {index for index, dim in enumerate(dims) if dim is None}
@@ -75,7 +75,7 @@ def _define(pass_: Pass) -> Primitive:
                     raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive}")
         return results
 
-    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
+    batching.fancy_primitive_batchers[primitive] = partial(batch, primitive)
     for platform in None, *registry.BY_PLATFORM:
         mlir.register_lowering(primitive, partial(lowering.lower, pass_, platform), platform)
     return primitive

@@ -17,7 +17,7 @@ from jax.interpreters import ad
 
 from jaxflash._backends import registry
 from jaxflash._backends.registry import PLAIN_JAX
-from jaxflash._rules import gradients, meshes, primitives
+from jaxflash._rules import gradients, joint, meshes, primitives
 from jaxflash._spec import trees
 from jaxflash._spec.call import Call
 from jaxflash._spec.operands import Operands, Outcome, Results
@@ -25,6 +25,7 @@ from jaxflash._spec.passes import (
     BACKWARD,
     BACKWARD_TANGENT,
     FORWARD,
+    FORWARD_WITH_TANGENT,
     SECOND_TANGENT,
     TANGENT,
     Pass,
@@ -44,20 +45,30 @@ def _with_tangents(primals: Any, tangents: Any, tree: Any) -> Call:
     return replace(tree.unflatten(primals), tangents=tree.unflatten(_nonzero(tangents)).primals)
 
 
-def _tangent(spec: Spec, operands: Operands, results: Results, tangents: Operands) -> Results:
-    spec, results = replace(spec, keeps_remainder=False), results._replace(peaks=None)
-    return primitives.run(TANGENT, Call(spec, operands, results=results, tangents=(tangents, None)))
+def _tangent(call: Call, results: Results, tangents: Operands) -> Results:
+    return primitives.run(TANGENT, joint.tangent_call(call, results, tangents))
+
+
+def _moves_scores(tangents: Operands) -> bool:
+    return bool(jax.tree.leaves(tangents._replace(value=None)))
+
+
+def _moved_results(results: Results, moved: Results, along: Operands) -> tuple[Any, Any]:
+    """The forward's leaves, and a tangent for each."""
+    leaves, stats = jax.tree.leaves(results), moved.stats
+    return leaves, [
+        moved.out,
+        stats if _moves_scores(along) else _zero(stats),
+        *map(_zero, leaves[2:]),
+    ]
 
 
 def _forward_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
     call = _with_tangents(primals, tangents, tree)
-    results = gradients.name_results(primitives.forward_for_backward(replace(call, tangents=None)))
-    out, stats, *_ = _tangent(call.spec, call.operands, results, call.tangents[0])
-    moves_scores = jax.tree.leaves(call.tangents[0]._replace(value=None))
-    if not call.spec.keeps_remainder:
-        results = results._replace(remainder=None)
-    leaves = jax.tree.leaves(results)
-    return leaves, [out, stats if moves_scores else _zero(stats), *map(_zero, leaves[2:])]
+    along = call.tangents[0]
+    is_joint = _moves_scores(along) and not call.spec.keeps_remainder
+    results, moved = primitives.run(FORWARD_WITH_TANGENT, call) if is_joint else joint.apart(call)
+    return _moved_results(results, moved, along)
 
 
 def _backward_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
@@ -66,9 +77,8 @@ def _backward_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
     return results, jax.tree.leaves(moved)
 
 
-def _tangent_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
+def _moved_tangent(call: Call, moves: Call) -> tuple[Any, Any]:
     """The forward's results only follow from the operands, so their own tangents add nothing."""
-    call, moves = tree.unflatten(primals), tree.unflatten(_nonzero(tangents))
     found, terms = primitives.run(TANGENT, call), []
     if jax.tree.leaves(moves.tangents):
         terms.append(primitives.run(TANGENT, replace(call, tangents=moves.tangents)))
@@ -78,6 +88,22 @@ def _tangent_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
     if not terms:
         return found[:2], [*map(_zero, found[:2])]
     return found[:2], jax.tree.map(lambda x, *others: sum(others, x), *terms)[:2]
+
+
+def _tangent_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
+    return _moved_tangent(tree.unflatten(primals), tree.unflatten(_nonzero(tangents)))
+
+
+def _joint_jvp(primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
+    call, moves = tree.unflatten(primals), tree.unflatten(_nonzero(tangents))
+    results = joint.forward(call)
+    leaves = jax.tree.leaves(results._replace(remainder=None))
+    of_leaves = [*map(_zero, leaves)]
+    if jax.tree.leaves(moves.operands):
+        moved = _tangent(call, results, moves.operands)
+        leaves, of_leaves = _moved_results(results._replace(remainder=None), moved, moves.operands)
+    found, of_found = _moved_tangent(joint.tangent_call(call, results, call.tangents[0]), moves)
+    return [*leaves, *found], [*of_leaves, *of_found]
 
 
 def _plain_jvp(pass_: Pass, primals: Any, tangents: Any, *, tree: Any) -> tuple[Any, Any]:
@@ -151,7 +177,7 @@ def _transpose_second_tangent(cotangents: Any, *leaves: Any, tree: Any) -> list[
     places = numbers.second_tangents
     if jax.tree.leaves(_asked(along)):
         along, linear, places = linear, along, numbers.tangents[0]
-        moved = _tangent(call.spec, call.operands, call.results, along)
+        moved = _tangent(call, call.results, along)
     primals = call.operands, _outcome(call.results, cotangents)
     found = _hessian_times(call.spec, linear, primals, along, moved)
     return _for_leaves(leaves, call.operands, places, found)
@@ -184,7 +210,9 @@ def _transpose_by_symmetry(call: Call, given: list[Any]) -> tuple[Operands, Outc
         return x if tangent is None or tangent.shape == x.shape else x + jnp.zeros_like(tangent)
 
     wide = jax.tree.map(widen, operands, along)
-    moved = _tangent(spec, wide, Results(outcome.out, outcome.stats, outcome.remainder), along)
+    moved = _tangent(
+        Call(spec, wide), Results(outcome.out, outcome.stats, outcome.remainder), along
+    )
     found = _hessian_times(spec, call.tangents[0], (wide, outcome), along, moved)
     found = jax.tree.map(
         lambda x, d_x: None if d_x is None else gradients.sum_like(d_x, x), operands, found
@@ -214,7 +242,12 @@ def _plain_transpose(call: Call, given: list[Any]) -> Any:
     )
 
 
-_JVPS = {FORWARD: _forward_jvp, BACKWARD: _backward_jvp, TANGENT: _tangent_jvp}
+_JVPS = {
+    FORWARD: _forward_jvp,
+    BACKWARD: _backward_jvp,
+    TANGENT: _tangent_jvp,
+    FORWARD_WITH_TANGENT: _joint_jvp,
+}
 _TRANSPOSES = {
     FORWARD: _transpose_forward,
     TANGENT: _transpose_tangent,

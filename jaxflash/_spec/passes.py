@@ -58,6 +58,10 @@ def _forward_types(call: Call) -> Results:
     return _tangent_types(call)._replace(peaks=peaks)
 
 
+def _joint_types(call: Call) -> tuple[Results, Results]:
+    return _forward_types(call), _tangent_types(call)
+
+
 def _backward_types(call: Call) -> Gradients:
     (query, key, value, sides), wanted = call.operands, call.wanted
     return Gradients(
@@ -76,10 +80,12 @@ FORWARD = Pass("forward", _forward_types)
 BACKWARD = Pass("backward", _backward_types)
 # operands, results, tangents -> the tangents of out and stats
 TANGENT = Pass("tangent", _tangent_types, tangent_of=FORWARD)
-# The same, result_tangents and second_tangents -> how the TANGENT changes along the last
+# operands, tangents -> the Results of both, where the scores move. A back end need not have it.
+FORWARD_WITH_TANGENT = Pass("forward_with_tangent", _joint_types, tangent_of=FORWARD)
+# The TANGENT's arguments, result_tangents and second_tangents -> how it changes along the last
 SECOND_TANGENT = Pass("second_tangent", _tangent_types, tangent_of=TANGENT)
 # operands, outcome, wanted, tangents -> the tangents of the Gradients. Unless rows are partial, out
 # and stats must move as the operands make them, so a back end may use their tangents or not.
 BACKWARD_TANGENT = Pass("backward_tangent", _backward_types, tangent_of=BACKWARD)
 
-PASSES = FORWARD, BACKWARD, TANGENT, SECOND_TANGENT, BACKWARD_TANGENT
+PASSES = FORWARD, BACKWARD, TANGENT, FORWARD_WITH_TANGENT, SECOND_TANGENT, BACKWARD_TANGENT

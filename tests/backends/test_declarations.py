@@ -106,7 +106,9 @@ def test_no_pass_of_a_back_end_runs_what_it_does_not_declare(calls, name, need):
 @pytest.mark.parametrize("need", INVENTIONS)
 @pytest.mark.parametrize("pass_name", kernels.KERNELS)
 def test_no_kernel_is_chosen_for_what_it_does_not_declare(calls, pass_name, need):
-    request = Request.of(calls[pass_name not in ("forward", "tangent")], 1, device.card())
+    request = Request.of(
+        calls[pass_name not in ("forward", "tangent", "forward_with_tangent")], 1, device.card()
+    )
     request = replace(
         request, call=replace(request.call, spec=replace(request.spec, keeps_remainder=False))
     )

@@ -248,10 +248,13 @@ def build_training_step(lower):
             out, pull = jax.vjp(attend, moving)
             return pull(out)
 
+        def tangents(moving):
+            arrays = {name: moving[name] for name in ("query", "key", "value")}
+            of_output = jax.jvp(lambda x: attend(moving | x), [arrays], [arrays])
+            return of_output, jax.jvp(step, [moving], [moving])
+
         if has_tangents:
-            found = lower(
-                architecture, cuda_version, lambda x: jax.jvp(step, [x], [x]), moving, "tangent"
-            )
+            found = lower(architecture, cuda_version, tangents, moving, "tangent")
             assert len(found.keys() - {"jaxflash_sm90_delta_tangent"}) == 3
         else:
             found = lower(architecture, cuda_version, step, moving)

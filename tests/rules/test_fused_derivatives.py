@@ -22,6 +22,7 @@ from derivatives import (
     linearize,
     ours,
     probes_of,
+    results_and_jvp,
     run,
     run_exactly,
 )
@@ -54,7 +55,7 @@ def fused(backend, caplog):
 
 
 def both_kernels(f, probes):
-    return jvp(f, probes), jvp_of_grad(f, probes)
+    return results_and_jvp(f, probes), jvp_of_grad(f, probes)
 
 
 def check_draw(variant, name, has_bias_gradient=True):
@@ -69,7 +70,7 @@ def check_draw(variant, name, has_bias_gradient=True):
             others = {n: y for n, y in point.items() if n != "bias"}
             return jax.vjp(lambda y: f(point | y), others)[1](cotangents)
 
-        return jvp(f, x), jax.jvp(gradients, x[::2], x[1::2])[1]
+        return results_and_jvp(f, x), jax.jvp(gradients, x[::2], x[1::2])[1]
 
     assert_accurate(transform, problem, probes)
 
@@ -152,7 +153,7 @@ def with_far_keys(dtype):
 
 
 def every_transform(f, probes):
-    return {x.__name__: x(f, probes) for x in (jvp, linearize, *SECOND_ORDER)}
+    return {x.__name__: x(f, probes) for x in (results_and_jvp, linearize, *SECOND_ORDER)}
 
 
 @pytest.mark.parametrize(
@@ -169,6 +170,18 @@ def test_what_trained_models_give(fused, make, dtype):
     results = run(every_transform, ours(problem, forward_mode=True), probes)
     exact = run_exactly(every_transform, problem, probes)
     assert_within_rule(problem, results, exact, run(every_transform, jax_nn, probes))
+
+
+@pytest.mark.parametrize("moving", ["key", "bias"])
+def test_huge_tangents_at_keys_that_a_bias_hides(fused, moving):
+    """The kernels start at the last keys, and those fill a tile."""
+    is_padding = np.arange(330) >= 150
+    bias = np.where(is_padding, np.finfo(np.float32).min, random_array(330)).astype(np.float32)
+    problem = random_problem(1, 70, 2, 64, key_length=330, bias=bias)
+    probes = probes_of(problem, moving=["key"])
+    probes.direction["key"][:, is_padding] *= 1e8
+    probes.direction.update({"bias": bias} if moving == "bias" else {})
+    assert_accurate(results_and_jvp, problem, probes)
 
 
 def test_whole_matrices(fused):

@@ -15,8 +15,8 @@ from jaxflash._backends.cuda.plan import splits
 from jaxflash._backends.cuda.sm90 import sliced
 from jaxflash._backends.cuda.work import unique_entries
 from jaxflash._backends.listed import lists, routes
-from jaxflash._rules import primitives
-from jaxflash._spec.passes import FORWARD, TANGENT
+from jaxflash._rules import joint, primitives
+from jaxflash._spec.passes import FORWARD, FORWARD_WITH_TANGENT, TANGENT
 
 _run_on_cpu, _unique_on_gpu = primitives.run, unique_entries.unique
 _calls = []  # global, because JAX caches traces along with their callbacks
@@ -57,9 +57,15 @@ def _unique_on_both(devices, entries, count):
 
 
 def _run_on_both(pass_, call):
-    results = _run_on_cpu(pass_, call)
-    is_comparable = pass_ in (FORWARD, TANGENT) and not call.spec.list_block
-    note = partial(_note, pass_.name, results.out if is_comparable else None)
+    if pass_ is not FORWARD_WITH_TANGENT:
+        results = _run_on_cpu(pass_, call)
+    elif registry.has_kernel("cuda", pass_, call):
+        with mock.patch.object(primitives, "run", _run_on_cpu):
+            results = joint.apart(call)
+    else:
+        return joint.apart(call)
+    is_comparable = pass_ in (FORWARD, TANGENT, FORWARD_WITH_TANGENT) and not call.spec.list_block
+    note = partial(_note, pass_.name, jax.tree.leaves(results)[0] if is_comparable else None)
     with (
         mock.patch.object(custom_call, "call", note),
         mock.patch.object(unique_entries, "unique", _unique_on_both),
@@ -100,6 +106,8 @@ def record(name, case):
             return pull_back(results)
 
         point = {key: arrays[key] for key in case.gradients}
+        if case.is_first_order:
+            return jax.jvp(attend, [point], [point])
         return jax.jvp(gradients, [point], [point]) if case.has_tangents else gradients(point)
 
     card = device.card()

@@ -25,6 +25,7 @@ class Case(NamedTuple):
     gradients: tuple[str, ...] = ()
     multiprocessors: int = 0  # that the plan counts on, if not the card's
     has_tangents: bool = False  # of the gradients, along the point itself
+    is_first_order: bool = False  # then those of the results instead
 
 
 def ints(*values):
@@ -134,6 +135,10 @@ def with_tangents(make, *arguments, **options):
     case = make(*arguments, **options)
     gradients = tuple(x for x in case.gradients if x not in ("scale", "alibi_slopes"))
     return case._replace(gradients=gradients, has_tangents=True)
+
+
+def with_jvp(make, *arguments, **options):
+    return make(*arguments, **options)._replace(gradients=QKV, is_first_order=True)
 
 
 def ranked_documents():
@@ -249,7 +254,7 @@ def sparse(lengths, heads, dim, entries, block_size=1, value_dim=None, has_ids=F
 
 def scattered_blocks():
     layout = np.random.default_rng(0).random((2, 10, 10)) < 0.2
-    return dense(2, (601, 601), (2, 1), 128, mask=masks.blocks(layout, 64))
+    return training(2, (601, 601), (2, 1), 128, mask=masks.blocks(layout, 64))
 
 
 CASES = dict(
@@ -268,6 +273,8 @@ CASES = dict(
     train_few_keys=partial(training, 3, (1500, 77), (1, 1), 64),
     train_72=partial(training, 2, (185, 203), (2, 1), 72),
     train_160=partial(training, 2, (150, 203), (2, 1), 160, is_causal=True),
+    train_152=partial(training, 2, (150, 401), (2, 2), 152, is_causal=True),
+    train_184=partial(training, 1, (150, 2100), (1, 1), 184),
     float32=partial(training, 2, (150, 203), (2, 1), 64, np.float32, is_causal=True),
     float32_highest=partial(training, 2, (70, 133), (2, 1), 64, np.float32, precision="highest"),
     fused_72=partial(fused, 2, 203, (2, 2), 72, is_causal=True),
@@ -291,6 +298,9 @@ CASES = dict(
         with_tangents, dense, 2, (150, 203), (2, 2), 40, gradients=QKV, bias=floats(3, (203,))
     ),
     tangents_varlen=partial(with_tangents, varlen),
+    jvp=partial(with_jvp, training, 2, (150, 333), (4, 2), 128, is_causal=True),
+    jvp_every_option=partial(with_jvp, every_option),
+    jvp_varlen=partial(with_jvp, varlen),
     documents=documents,
     padded_documents=padded_documents,
     keys_left_behind=partial(

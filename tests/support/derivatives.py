@@ -34,9 +34,13 @@ def _gradients(f, point, cotangents):
     return jax.vjp(f, point)[1](cotangents)[0]
 
 
-def jvp(f, x):
+def results_and_jvp(f, x):
     of_some, some = _of_moving(f, x)
-    return jax.jvp(of_some, [some], [x.direction])[1]
+    return jax.jvp(of_some, [some], [x.direction])
+
+
+def jvp(f, x):
+    return results_and_jvp(f, x)[1]
 
 
 def linearize(f, x):

@@ -37,17 +37,28 @@ struct MovingRows : TermsOfRows {
 template <int kQueries>
 struct MovingColumns : TermsOfColumns<kQueries> {
   const MovingTerms<kQueries>& all;
+  const float* offsets;  // from the thread's first column on
 
   JF_INLINE MovingColumns(const MovingTerms<kQueries>& terms)
-      : TermsOfColumns<kQueries>{terms, 0, terms.is_large()}, all(terms) {}
-
-  JF_INLINE float offset(int i) const {
-    return (this->has_large_scores ? all.offset : all.small_offset)[Fragment<8>::col(i)];
+      : TermsOfColumns<kQueries>{terms, 0, terms.is_large()},
+        all(terms),
+        offsets(terms.small_offset + Fragment<8>::col(0)) {
+    if (this->has_large_scores) offsets = terms.offset + Fragment<8>::col(0);
+    asm volatile("" : "+l"(offsets));  // or each load would make the choice again
+    __builtin_assume(__isShared(offsets));
   }
+
+  JF_INLINE float offset(int i) const { return offsets[i / 4 * 8 + i % 2]; }
   JF_INLINE float lse_tangent(int i) const { return all.lse_tangent[Fragment<8>::col(i)]; }
   JF_INLINE float minus_delta_tangent(int i) const {
     return all.minus_delta_tangent[Fragment<8>::col(i)];
   }
+};
+
+// Stands in for the terms where no forward has found them.
+template <class Element>
+struct RunningSoftmax : OnlineSoftmax<Element> {
+  bool has_risen;  // in the last tile, so that what was summed before must shrink
 };
 
 // Each tile starts as a product, and ends as what its name says.
@@ -73,6 +84,15 @@ class TangentStep : public GradientStep<Config, kTransposed, kCols> {
   using Base::Base;
   static constexpr bool kMovesProducts = Config::kMovesQuery || Config::kMovesKey;
   static constexpr bool kMovesDProbs = Config::kMovesValue || Config::kMovesOutGradient;
+
+  using Base::to_probabilities;
+  template <class Bias, class Element>
+  JF_INLINE void to_probabilities(Tile& products, const Bias& bias,
+                                  RunningSoftmax<Element>& softmax) {
+    this->to_scores(products, bias);
+    softmax.has_risen = false;
+    softmax.template update<true>(products, this->factor(), [&] { softmax.has_risen = true; });
+  }
 
   // After to_probabilities(). `centre(i)` stands in for lse'.
   template <class Bias, class Centre>
@@ -134,6 +154,21 @@ class TangentStep : public GradientStep<Config, kTransposed, kCols> {
 struct RunningMean {
   PerRow mean, weight;
   PerRow residue = 0.f;  // what rounding the mean has left uncentred
+
+  // Once the weights so far have shrunk by `factor`. The mean of negligible keys may be huge, and
+  // would then swallow the next ones' digits.
+  JF_INLINE float mean_after(int r, float factor) const {
+    return weight[r] * factor < 1.f / 1024 ? 0.f : mean[r];
+  }
+  // Gives how far that moves the mean.
+  JF_INLINE PerRow shrink(PerRow factors) {
+    PerRow step;
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      step[r] = mean_after(r, factors[r]) - mean[r], mean[r] += step[r], weight[r] *= factors[r];
+      residue[r] = fmaf(-step[r], weight[r], residue[r] * factors[r]);
+    }
+    return step;
+  }
 
   // Turns an excess over the old mean into probs * (excess over the new one). Gives their distance.
   template <int kCols>

@@ -41,10 +41,10 @@ struct KeyTangentShared {
   WorkQueue<BackwardWork<Config>> work;
 
   JF_INLINE void init() {
-    k_ring.init(kBackwardWarps), v_ring.init(kBackwardWarps);
-    q_ring.init(kBackwardWarps), d_out_ring.init(kBackwardWarps);
-    if (bias.kIsPresent) bias_ring.init(kBackwardWarps);
-    work.init(kBackwardWarps + 1);
+    k_ring.init(kBackwardWarps<Config>), v_ring.init(kBackwardWarps<Config>);
+    q_ring.init(kBackwardWarps<Config>), d_out_ring.init(kBackwardWarps<Config>);
+    if (bias.kIsPresent) bias_ring.init(kBackwardWarps<Config>);
+    work.init(kBackwardWarps<Config> + 1);
   }
 };
 
@@ -57,7 +57,7 @@ struct KeyTangentConsumer {
   const BackwardTangentParams& params;
   KeyTangentShared<Config>& shared;
   const int warp;
-  const Turns<kBackwardGroups> turns = {warp / kGroupWarps};
+  const Turns<kBackwardGroups<Config>> turns = {warp / kGroupWarps};
   u32 count = 0, key_use = 0;  // steps and key tiles before the present ones
   Fragment<Config::kHeadDim> dk;
   Fragment<Config::kValueDim> dv;
@@ -67,14 +67,16 @@ struct KeyTangentConsumer {
     const u32 stage = shared.q_ring.stage(count), first_row = 64 * turns.group;
     MovingGradients<kTileQ> tiles;
     shared.q_ring.wait(count);
+    shared.d_out_ring.wait(count);
     const TileNote note = {uniform(shared.notes[stage].tile.bits)};
     TangentStep<Config, true, kTileQ> step(params.problem, work.example.scale, note);
-    start_pair<Config::kHeadDim, true>(tiles.probs, tiles.excess,
+    begin_products();
+    issue_pair<Config::kHeadDim, true>(tiles.probs, tiles.excess,
                                        shared.k[shared.k_ring.stage(key_use)], first_row,
                                        shared.q[stage]);
-    shared.d_out_ring.wait(count);
-    start_pair<Config::kValueDim, Config::kMovesScores>(
+    issue_pair<Config::kValueDim, Config::kMovesScores>(
         tiles.d_scores, tiles.d_tangents, shared.v[0], first_row, shared.d_out[stage]);
+    commit_products();
     step.prepare(work.example, shared.notes[stage].head,
                  {note.tile() * kTileQ, work.first_key() + 16 * warp});
     await_pairs<Config>(tiles);
@@ -94,9 +96,10 @@ struct KeyTangentConsumer {
     PairedWeights<Element, kTileQ, Config::kMovesScores, typename Tiles::DOuts> of_d_outs;
     of_d_outs.pack(tiles.probs, tiles.excess);
 
-    pin(of_queries), pin(of_d_outs), pin(dk), pin(dv);
-    of_d_outs.start_adding(dv, shared.d_out[stage]);
-    of_queries.start_adding(dk, shared.q[stage]);
+    begin_products(of_queries, of_d_outs, dk, dv);
+    of_d_outs.issue_adding(dv, shared.d_out[stage]);
+    of_queries.issue_adding(dk, shared.q[stage]);
+    commit_products();
     await_products<0>(dk, dv, of_queries, of_d_outs);
     shared.d_out_ring.release(count), shared.q_ring.release(count++);
     return note.is_last();
@@ -126,7 +129,6 @@ struct KeyTangentConsumer {
 template <class Config>
 JF_INLINE void backward_tangent(const BackwardTangentParams& params) {
   using Shared = KeyTangentShared<Config>;
-  static_assert(Config::kThreads == kGroupThreads * (kBackwardGroups + 1));
   divide_roles<Config, Shared, Config::kLoaderRegisters>(
       [&](Shared& shared, int warp) {
         if (!elect_one()) return;

@@ -55,9 +55,12 @@ JF_INLINE void find_dq_tangent(GradientSide<Config>& side, const QueryWork<Confi
     weights.pack(tiles.d_scores, tiles.d_tangents);
     if constexpr (kEstimates) sums.add_gradients(tiles), probs.pack(tiles.probs), pin(probs);
     const auto& keys = side.shared.keys(side.count);
-    weights.start_adding(dq, keys);
+    if constexpr (kEstimates) pin(mean_key);
+    begin_products(dq, weights);
+    weights.issue_adding(dq, keys);
     if constexpr (kEstimates)
-      start_product<kTileKv, kAdd>(mean_key, probs, keys.primal().summed_along_rows());
+      issue_product<kTileKv, kAdd>(mean_key, probs, keys.primal().summed_along_rows());
+    commit_products();
     await_products<0>(dq, weights);
     if constexpr (kEstimates) pin(mean_key), pin(probs);
     side.shared.k_ring.release(side.count);

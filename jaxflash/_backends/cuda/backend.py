@@ -1,6 +1,5 @@
 """The GPU back end: picks each pass's kernel, and makes one custom call of the launches."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,12 +15,19 @@ from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.work import widening
 from jaxflash._backends.listed import routes
 from jaxflash._backends.partition import with_simple_sharing
-from jaxflash._backends.protocol import Backend, Implementation
+from jaxflash._backends.protocol import Backend, Implementation, Run
 from jaxflash._backends.slicing import on_slices
 from jaxflash._spec.call import Call
 from jaxflash._spec.dtypes import FP8
 from jaxflash._spec.operands import Gradients, Operands, Results
-from jaxflash._spec.passes import BACKWARD, BACKWARD_TANGENT, FORWARD, TANGENT, Pass
+from jaxflash._spec.passes import (
+    BACKWARD,
+    BACKWARD_TANGENT,
+    FORWARD,
+    FORWARD_WITH_TANGENT,
+    TANGENT,
+    Pass,
+)
 from jaxflash._values import ceil_div
 
 _MAX_TILES = 2**31 - 1
@@ -115,11 +121,14 @@ def _backward(call: Call, devices: int) -> Gradients:
     return gradients.finish(request, buffers, _run(gpu, given, buffers))
 
 
-def _tangent(call: Call, devices: int) -> Results:
+def _tangent(pass_: Pass, call: Call, devices: int) -> Any:
     request = _request(_without_live_queries(call), devices)
     gpu, given = arguments.begin_tangent(request)
-    out, stats, *_ = _run(gpu, given, _launch(registry.choose("tangent", request), gpu))
-    return Results(out[..., : call.sizes.value_dim], stats)
+    return jax.tree.map(
+        lambda x: x._replace(out=x.out[..., : call.sizes.value_dim]),
+        _run(gpu, given, _launch(registry.choose(pass_.name, request), gpu)),
+        is_leaf=lambda x: isinstance(x, Results),
+    )
 
 
 def _backward_tangent(call: Call, devices: int) -> Gradients:
@@ -130,7 +139,12 @@ def _backward_tangent(call: Call, devices: int) -> Gradients:
     return gradients.finish(request, buffers, _run(gpu, given, buffers))
 
 
-def _where_suited(pass_: Pass, run: Callable[[Call, int], Any]) -> Implementation:
+def _with_best_tiles(tiles: fine_tiles.Tiles, run: Run) -> Implementation:
+    supports = registry.supports(tiles.pass_name)
+    return Implementation(supports, partial(fine_tiles.run_with_best, tiles, run))
+
+
+def _where_suited(pass_: Pass, run: Run) -> Implementation:
     def suits(call: Call) -> bool:
         return registry.find(pass_.name, Request.of(call, 1, _card_for(call))) is not None
 
@@ -140,14 +154,11 @@ def _where_suited(pass_: Pass, run: Callable[[Call, int], Any]) -> Implementatio
 BACKEND = Backend(
     "the GPU kernels",
     {
-        FORWARD: routes.added_to(
-            Implementation(registry.supports("forward"), partial(fine_tiles.forward, _forward)),
-            listed.FORWARD,
-        ),
+        FORWARD: routes.added_to(_with_best_tiles(fine_tiles.FORWARD, _forward), listed.FORWARD),
         BACKWARD: routes.added_to(
-            Implementation(registry.supports("backward"), _backward), listed.BACKWARD
+            _with_best_tiles(fine_tiles.BACKWARD, _backward), listed.BACKWARD
         ),
-        TANGENT: _where_suited(TANGENT, _tangent),
+        **{x: _where_suited(x, partial(_tangent, x)) for x in (TANGENT, FORWARD_WITH_TANGENT)},
         BACKWARD_TANGENT: _where_suited(BACKWARD_TANGENT, _backward_tangent),
     },
 )

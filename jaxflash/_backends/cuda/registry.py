@@ -48,6 +48,8 @@ KERNELS: dict[str, tuple[Kernel[Any], ...]] = {
     "bias_gradient": (bias_gradient.KERNEL, sm80_bias_gradient.KERNEL),
     # Where this has no kernel, the backward runs on copies of the listed keys.
     "listed_backward": (listed_block_backward.KERNEL, listed_backward.KERNEL),
+    # Where this has none, the forward runs, and then its tangent.
+    "forward_with_tangent": (tangent.WITH_FORWARD,),
     # Where these have no kernel, plain JAX runs.
     "tangent": (tangent.KERNEL,),
     "backward_tangent": (backward_tangent.KERNEL,),

@@ -48,25 +48,34 @@ template <class Config>
 JF_INLINE MovingRows estimated_terms(const GradientSide<Config>& side,
                                      const QueryWork<Config>& work) {
   const GradientTangentParams& params = side.params;
-  const auto rows = [&](const Tensor& x) {
-    return work.template rows<const typename Config::Element>(x);
-  };
-  const auto remainder = work.template rows<const Remainder>(params.remainder);
+  using Element = typename Config::Element;
+  RowPart<Config::kValueDim, 4, Element> out[2], out_tangent[2], d_out[2], d_out_tangent[2];
+  RowPart<Config::kValueDim, 4, Remainder> remainder[2];
+  PerRow d_lse, d_lse_tangent;
+  JF_UNROLL for (int r = 0; r < 2; ++r) {
+    const int row = side.first_query(work) + Fragment<8>::row_of_half(r);
+    const auto load = [&](auto& to, const Tensor& x) {
+      to[r].load(work.template rows<const Element>(x), row);
+    };
+    load(out, params.out), load(out_tangent, params.out_tangent), load(d_out, params.d_out_rows);
+    if (Config::kMovesOutGradient) load(d_out_tangent, params.d_out_tangent_rows);
+    remainder[r].load(work.template rows<const Remainder>(params.remainder), row);
+    d_lse[r] = side.of_row(work, params.d_lse, r, 0.f);
+    d_lse_tangent[r] = side.of_row(work, params.d_lse_tangent, r, 0.f);
+  }
   // A row that sees no key may have any cotangents, and a float16 tangent may have overflowed.
   const auto if_finite = [](float x) { return fabsf(x) < infinity() ? x : 0.f; };
   MovingRows terms = softmax_terms(side, work);
   JF_UNROLL for (int r = 0; r < 2; ++r) {
-    const int row = side.first_query(work) + Fragment<8>::row_of_half(r);
-    const auto rough_dot = [&](const Tensor& out, const Tensor& d_out) {
-      return row_dot<Config::kValueDim, 4, false>(rows(out), remainder, rows(d_out), row);
-    };
-    const float delta = row_dot<Config::kValueDim, 4, true>(rows(params.out), remainder,
-                                                            rows(params.d_out_rows), row);
-    float tangent = rough_dot(params.out_tangent, params.d_out_rows);
-    if (Config::kMovesOutGradient) tangent += rough_dot(params.out, params.d_out_tangent_rows);
-    terms.minus_deltas[r] = if_finite(side.of_row(work, params.d_lse, r, 0.f) - delta);
-    terms.minus_delta_tangents[r] =
-        if_finite(side.of_row(work, params.d_lse_tangent, r, 0.f) - tangent);
+    float delta = 0.f, tangent = 0.f;
+    JF_UNROLL for (int i = 0; i < out[r].kSize; ++i) {
+      const u32 fine = refined(__float_as_uint(out[r][i]), remainder[r].half(i));
+      delta = fmaf(__uint_as_float(fine), d_out[r][i], delta);
+      tangent = fmaf(out_tangent[r][i], d_out[r][i], tangent);
+      if (Config::kMovesOutGradient) tangent = fmaf(out[r][i], d_out_tangent[r][i], tangent);
+    }
+    terms.minus_deltas[r] = if_finite(d_lse[r] - sum_over_row(delta));
+    terms.minus_delta_tangents[r] = if_finite(d_lse_tangent[r] - sum_over_row(tangent));
   }
   return terms;
 }

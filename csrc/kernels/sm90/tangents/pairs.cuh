@@ -32,13 +32,12 @@ struct PairedTiles {
   using DOuts = PairedTile<Config::kTileQ, Config::kValueDim, Config::kMovesOutGradient>;
 };
 
-// Starts left * right^T if it is wanted, and its tangent, for 64 of the left rows.
+// Issues left * right^T if it is wanted, and its tangent, for 64 of the left rows.
 template <int kDepth, bool kWantsProduct, int kCols, class Left, class Right>
-JF_INLINE void start_pair(Fragment<kCols>& product, Fragment<kCols>& tangent, const Left& left,
+JF_INLINE void issue_pair(Fragment<kCols>& product, Fragment<kCols>& tangent, const Left& left,
                           int first_row, const Right& right) {
   const auto rows = left.primal().summed_along_columns(first_row);
   const auto columns = right.primal().summed_along_columns();
-  begin_products();
   if constexpr (kWantsProduct) issue_product<kDepth, kOverwrite>(product, rows, columns);
   if constexpr (Left::kMoves)
     issue_product<kDepth, kOverwrite>(tangent, left.tangent().summed_along_columns(first_row),
@@ -46,7 +45,6 @@ JF_INLINE void start_pair(Fragment<kCols>& product, Fragment<kCols>& tangent, co
   if constexpr (Right::kMoves)
     issue_product<kDepth, Left::kMoves ? kAdd : kOverwrite>(tangent, rows,
                                                             right.tangent().summed_along_columns());
-  commit_products();
 }
 
 // Waits for all products, among them those that give these tiles.
@@ -73,11 +71,11 @@ struct PairedWeights {
   }
 
   template <int kChannels>
-  JF_INLINE void start_adding(Fragment<kChannels>& to, const Tokens& tokens) {
+  JF_INLINE void issue_adding(Fragment<kChannels>& to, const Tokens& tokens) {
     if constexpr (kWeightsMove)
-      start_product<kCols, kAdd>(to, tangent, tokens.primal().summed_along_rows());
+      issue_product<kCols, kAdd>(to, tangent, tokens.primal().summed_along_rows());
     if constexpr (Tokens::kMoves)
-      start_product<kCols, kAdd>(to, primal, tokens.tangent().summed_along_rows());
+      issue_product<kCols, kAdd>(to, primal, tokens.tangent().summed_along_rows());
   }
 };
 
@@ -91,7 +89,7 @@ JF_INLINE void pin(PairedWeights<Element, kCols, kWeightsMove, Tokens>& weights)
 template <class Config, bool kTransposed, int kCols, class Shared, class Terms, class Centre>
 JF_INLINE void find_scores(TangentStep<Config, kTransposed, kCols>& step,
                            MovingScores<kCols>& tiles, Shared& shared, u32 count, TilePlace within,
-                           const Terms& terms, Centre centre) {
+                           Terms& terms, Centre centre) {
   const auto& bias = shared.bias;
   step.to_probabilities(
       tiles.probs, bias.template read<kTransposed, kCols>(shared.bias_ring, count, within), terms);

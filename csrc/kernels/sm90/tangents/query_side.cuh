@@ -53,7 +53,7 @@ struct QuerySide {
     return data && rows.has(row) ? *rows.at(row, 0) : absent;
   }
   JF_INLINE RowSoftmax<typename Config::Element> softmax_of(const Work& work, int r) const {
-    return {of_row(work, params.stats, r, RowStats{0.f, kLowest})};
+    return {of_row<RowStats>(work, params.stats, r, RowStats{0.f, kLowest})};
   }
 
   JF_INLINE float sink_weight(const Work& work, int r) const {
@@ -67,20 +67,21 @@ struct QuerySide {
   // Finds one tile's products, and takes this group's turn to make probs and excess of them. Calls
   // use(step, tile's number). Returns whether the tile was the last.
   template <class Tiles, class Terms, class Centre, class Use>
-  JF_INLINE bool visit(const Work& work, Tiles& tiles, const Terms& terms, Centre centre, Use use) {
+  JF_INLINE bool visit(const Work& work, Tiles& tiles, Terms& terms, Centre centre, Use use) {
     constexpr bool kIsBackward = requires { tiles.d_scores; };
     const u32 stage = shared.q_ring.stage(round), first_row = 64 * turns.group;
     shared.k_ring.wait(count);
+    if constexpr (kIsBackward) shared.d_out_ring.wait(round), shared.v_ring.wait(count);
     const TileNote note = {uniform(shared.note(count).bits)};
     Step step(params.problem, work.example.scale, note);
-    start_pair<Config::kHeadDim, true>(tiles.probs, tiles.excess, shared.q[stage], first_row,
+    begin_products();
+    issue_pair<Config::kHeadDim, true>(tiles.probs, tiles.excess, shared.q[stage], first_row,
                                        shared.keys(count));
     if constexpr (kIsBackward) {
-      shared.d_out_ring.wait(round);
-      shared.v_ring.wait(count);
-      start_pair<Config::kValueDim, Config::kMovesScores>(
+      issue_pair<Config::kValueDim, Config::kMovesScores>(
           tiles.d_scores, tiles.d_tangents, shared.d_out[stage], first_row, shared.values(count));
     }
+    commit_products();
     step.prepare(work.example, work.head, {first_query(work), note.tile() * kTileKv});
     await_pairs<Config>(tiles);
     shared.q_ring.release(round, note.is_last());
@@ -104,7 +105,7 @@ struct QuerySide {
   }
 
   template <class Tiles, class... Rest>
-  JF_INLINE void for_each_tile(const Work& work, Tiles& tiles, const Rest&... rest) {
+  JF_INLINE void for_each_tile(const Work& work, Tiles& tiles, Rest&&... rest) {
     shared.q_ring.wait(round);
 #pragma unroll 1
     while (!visit(work, tiles, rest...)) {
