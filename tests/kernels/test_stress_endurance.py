@@ -17,6 +17,7 @@ from reference import random_array, random_problem
 
 import jaxflash
 from jaxflash._backends.cuda.launch.launch_list import LaunchList, Op, apply
+from jaxflash._backends.cuda.plan import splits
 
 pytestmark = [pytest.mark.stress, pytest.mark.usefixtures("stress")]
 
@@ -167,15 +168,16 @@ def test_mixed_calls_stay_right_and_memory_stays_level(poison, stress, sized):
 
 
 @pytest.fixture
-def grouped(poison):
+def grouped(poison, monkeypatch):
     """Several blocks add to its float32 sums of dk and dv."""
     if default_platform() != "gpu":
         pytest.skip("only a GPU has launch lists")
+    monkeypatch.setattr(splits, "_PARTS_IN_L2", 0)
     return random_problem(2, 1000, 4, 64, key_heads=1, is_causal=True)
 
 
 def test_without_the_kernels_the_poison_is_all_that_comes_out(grouped, monkeypatch):
-    monkeypatch.setattr(LaunchList, "launch", lambda *_: None)
+    monkeypatch.setattr(LaunchList, "_start", lambda *_: None)
     results = run_jaxflash(grouped)
     for name in ("output", "dq"):
         assert (results[name].view(np.uint16) == 0xFFFF).all(), name

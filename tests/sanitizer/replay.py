@@ -17,7 +17,6 @@ from driver import Driver, DriverError
 
 POISON = 0xFF  # NaN as any float, and out of range as an index
 TOLERANCE = 0.1  # only has to show that the kernels ran, and FP8 probabilities are coarse
-_STATS = 1  # among a forward's results
 _STATS_ROW_BYTES = 8
 
 
@@ -44,9 +43,9 @@ def place_of_output(call):
 def replay(driver, call, shorten):
     """Gives the distance from the CPU's output, if that was stored."""
     sizes = [x["size"] for x in call["results"]]
-    if shorten and call["name"] == "forward":
-        # Plain stores write these. TMA's accesses might escape the sanitizer.
-        sizes[_STATS] -= _STATS_ROW_BYTES
+    if shorten and call["name"] == "forward" and call["expected"]:
+        # Plain stores write the stats, which follow the output. TMA might escape the sanitizer.
+        sizes[place_of_output(call) + 1] -= _STATS_ROW_BYTES
     arguments = [driver.allocate(x["size"]) for x in call["arguments"]]
     results = [driver.allocate(size) for size in sizes]
     for address, argument in zip(arguments, call["arguments"], strict=True):
