@@ -1,5 +1,7 @@
 """Lets one runner fail without the rest of its row."""
 
+import re
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +16,14 @@ Result = TypeVar("Result")
 
 # Told whose work begins, or None for the harness's own, so that a crash or a hang can be blamed.
 Announce = Callable[[str | None], None]
+
+# As JAX, torch and the CUDA libraries put it.
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|ALLOC_FAILED|out.?of.?memory", re.IGNORECASE)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Reads its causes too, since compilers wrap the errors of what they tune."""
+    return bool(_OUT_OF_MEMORY.search("".join(traceback.format_exception(error, limit=0))))
 
 
 def unheard(runner: str | None) -> None:
@@ -47,6 +57,7 @@ class Attempts:
         else:
             reason = f"{type(error).__name__}: {error}"
             self.row.note_fault(runner, reason if is_ours(runner) else _first_line(reason))
+            self.row.may_lack_memory |= is_out_of_memory(error)
 
 
 def _first_line(text: str) -> str:

@@ -3,17 +3,21 @@
 A process does nothing without an order, so the others are idle while one times. JAX keeps the GPU
 memory that it has once taken, so each process times all its rows and is ended before the next
 begins. One that crashes or hangs is ended too, and its rows are compiled again. The runner that
-was at work is then left out of that one row.
+was at work is then left out of that one row. A row that the other processes may have left
+without memory is measured again at the end, with the device to itself.
 """
 
 import contextlib
+import copy
 import multiprocessing
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
+from benchmarks.attempts import is_out_of_memory
 from benchmarks.entries import Entry
 from benchmarks.measure import FIRST_WARMING_SECONDS, measure_row
 from benchmarks.programs import Programs, compile_row
@@ -26,6 +30,8 @@ ENOUGH_ROWS_FOR_A_PROCESS = 16
 # How long a process may be silent, and so one program may take to compile, or one burst to run.
 COMPILING_PATIENCE_SECONDS = 120.0
 TIMING_PATIENCE_SECONDS = 20.0
+
+OUT_OF_MEMORY = "its process ran out of memory"
 
 
 class Lost(NamedTuple):
@@ -69,6 +75,9 @@ class Worker:
                     self.at_work_on.popleft()
                     self._runner = None
                     return message
+                if isinstance(message, MemoryError):
+                    self.end()
+                    return Lost(self.at_work_on[0], self._runner, OUT_OF_MEMORY)
                 self._runner = message
         except (EOFError, ConnectionError):
             self.end()
@@ -94,6 +103,20 @@ class Worker:
 
 
 def measure_in_processes(entries: Sequence[Entry], jobs: int) -> Iterator[Row]:
+    has_several_processes = min(jobs, len({entry.workload for entry in entries})) > 1
+    untried = {entry.row.key: replace(entry, row=copy.deepcopy(entry.row)) for entry in entries}
+    crowded_out = []
+    for row in _compile_and_time(entries, jobs):
+        if has_several_processes and row.may_lack_memory:
+            crowded_out.append(untried[row.key])
+        else:
+            yield row
+    for entry in crowded_out:
+        print(f"({' '.join(entry.row.key)} may have lacked memory, so it runs alone)", flush=True)
+        yield from _compile_and_time([entry], 1)
+
+
+def _compile_and_time(entries: Sequence[Entry], jobs: int) -> Iterator[Row]:
     waiting = sorted(entries, key=_urgency, reverse=True)
     workers: list[Worker] = []
     try:
@@ -164,6 +187,7 @@ def _take_back(worker: Worker, lost: Lost, waiting: list[Entry]) -> Iterator[Row
     """The row gets another try without the runner to blame. With none to blame, it has failed."""
     waiting.extend(entry for entry in worker.entries if entry is not lost.entry)
     lost.entry.row.note_fault(lost.runner or "jaxflash", lost.reason)
+    lost.entry.row.may_lack_memory |= lost.runner is None or lost.reason == OUT_OF_MEMORY
     if lost.runner:
         waiting.append(lost.entry)
     else:
@@ -178,7 +202,7 @@ def _wait_for_any(workers: Sequence[Worker]) -> None:
 def _serve(connection: Connection) -> None:
     """Compiles each entry that comes. A number, of seconds to warm up, has the oldest one timed."""
     compiled: deque[Programs] = deque()
-    with contextlib.suppress(EOFError):  # the main process is gone
+    try:
         while True:
             order = connection.recv()
             if isinstance(order, Entry):
@@ -186,3 +210,9 @@ def _serve(connection: Connection) -> None:
                 connection.send(order.row)
             else:
                 connection.send(measure_row(compiled.popleft(), order))
+    except EOFError:  # the main process is gone
+        pass
+    except Exception as error:
+        if is_out_of_memory(error):
+            connection.send(MemoryError())
+        raise

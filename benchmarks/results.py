@@ -62,6 +62,7 @@ class Row:
     companion_seconds: dict[str, float] = field(default_factory=dict)
     cache_bytes: int = 0  # that a call reads; only for decoding, whose rates count them
     copied_bytes: int = 0  # that the copy reads and writes
+    may_lack_memory: bool = False  # something ran out of it, or a process ended between runners
 
     @property
     def key(self) -> tuple[str, str]:

@@ -1,16 +1,19 @@
-"""Benchmark rows in several processes, with peers that crash or hang."""
+"""Benchmark rows in several processes, with peers that crash, hang or run out of memory."""
 
+import contextlib
 import functools
 import math
+import multiprocessing
 import os
 import signal
 import threading
 from dataclasses import replace
+from multiprocessing.connection import Connection
 
 import jax
 import pytest
 
-from benchmarks import jobs, results, runners, suites
+from benchmarks import jobs, measure, results, runners, suites, timer
 from benchmarks.__main__ import main
 from benchmarks.attempts import Attempts
 from benchmarks.entries import make_entries
@@ -119,6 +122,74 @@ def test_a_crash_with_no_runner_to_blame_fails_the_row_once():
     entries = make_entries({FIRST: "small"}, ["forward"], {"xla": Fatal()}, False)
     (row,) = jobs.measure_in_processes(entries, 1)
     assert row.failures == {"jaxflash": "its process died with status -9"}
+
+
+class ThreadAsProcess:
+    """It starts at once, where a process takes seconds."""
+
+    alive = set()  # noqa: RUF012
+    exitcode = 1
+
+    def __init__(self, target, args, daemon):
+        self.target, self.connection = target, Connection(os.dup(args[0].fileno()))
+
+    def start(self):
+        self.alive.add(self)
+        threading.Thread(target=self.run, daemon=True).start()
+
+    def run(self):
+        with self.connection, contextlib.suppress(Exception):
+            self.target(self.connection)
+
+    def kill(self):
+        self.alive.discard(self)
+
+    def join(self):
+        pass
+
+
+class OutOfMemoryError(Exception):
+    """Named as torch's is."""
+
+
+def raise_unless_alone(error):
+    if len(ThreadAsProcess.alive) > 1:
+        raise error
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "is_measured_again"),
+    [
+        ("compile", RuntimeError(f"Autotuning failed: {'.' * 200}\nRESOURCE_EXHAUSTED"), True),
+        ("time", OutOfMemoryError("Tried to allocate 2.00 GiB"), True),
+        ("between runners", RuntimeError("no inputs"), True),
+        ("check", RuntimeError("no kernel"), False),
+    ],
+    ids=["jax", "torch", "lost", "other-error"],
+)
+def test_a_row_that_others_left_no_memory_is_measured_again_alone(
+    monkeypatch, tmp_path, step, error, is_measured_again
+):
+    def measure_row(programs, _):
+        if step == "between runners" and programs.workload == FIRST:
+            raise_unless_alone(error)
+        return measure.measure_row(programs, 0)
+
+    monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", ThreadAsProcess)
+    monkeypatch.setattr(jobs, "measure_row", measure_row)
+    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
+    monkeypatch.setattr(timer, "BURST_SECONDS", 0)
+    peers = {"flex": peer(tmp_path / "log", **{step: functools.partial(raise_unless_alone, error)})}
+    entries = make_entries({FIRST: "small", SECOND: "small"}, ["forward"], peers, False)
+    rows = list(jobs.measure_in_processes(entries, 2))
+    found = [(row.workload, row.fastest_peer(), row.errors | row.failures) for row in rows]
+    if is_measured_again:
+        assert found == [("second", "flex", {}), ("first", "flex", {})]
+    else:
+        assert found == [
+            ("first", None, {"flex": "RuntimeError: no kernel"}),
+            ("second", "flex", {}),
+        ]
 
 
 def test_a_runner_that_spoils_the_device_takes_the_blame(monkeypatch):
