@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from benchmarks import llama
 from benchmarks.extras import make_extras
+from benchmarks.foreign import ForeignPeer
 from benchmarks.measure import BURSTS, FIRST_WARMING_SECONDS
 from benchmarks.runners import OURS, PEERS, Runner, Skip
 from benchmarks.timer import Timer
@@ -93,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole", description=__doc__)
     parser.add_argument("--peers", default="cudnn,fa3all,fa3,mosaic", help="default: %(default)s")
     names = ["jaxflash", *parser.parse_args(arguments).peers.replace(",", " ").split()]
-    known: dict[str, Any] = {name: x for name, x in (OURS | PEERS).items() if name != "flex"}
+    known = {name: x for name, x in (OURS | PEERS).items() if not isinstance(x, ForeignPeer)}
     if unknown := [name for name in names if name not in known]:
         parser.error(f"--peers names {', '.join(unknown)}; choose among {', '.join(known)}")
     if jax.default_backend() != "gpu":

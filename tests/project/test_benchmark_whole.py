@@ -23,3 +23,10 @@ def test_whole_programs_show_a_runner_that_is_wrong(on_cpu, monkeypatch, program
     _, skipped, *lines = whole.compare("", make, own | {"fa3": runners.PEERS["fa3"]}).split("\n")
     assert "skipped, GPU only" in skipped
     assert [", 0.0% from" in line for line in lines] == [True, True, False]
+
+
+@pytest.mark.parametrize("peer", ["flex", "fa2", "flashmla"])
+def test_a_peer_that_jax_cannot_trace_is_refused(capsys, peer):
+    with pytest.raises(SystemExit):
+        whole.main(["--peers", peer])
+    assert f"--peers names {peer}" in capsys.readouterr().err
