@@ -16,11 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from benchmarks.measure import FIRST_WARMING_SECONDS
+from benchmarks.measure import BURSTS, FIRST_WARMING_SECONDS
 from benchmarks.timer import Timer
 from benchmarks.workloads import Workload
 
-BURSTS = 5
 MOST_DIFFERENCE = 0.03  # between two runners' results, relative to their size
 
 Attend = Callable[..., jax.Array]
@@ -77,9 +76,8 @@ def compare(case: Workload, peers: Sequence[str]) -> Iterator[str]:
         (x, y) for x in _BASES for y in peers if y in RUNNERS
     ]
     with ThreadPoolExecutor() as pool:
-        steps = dict(
-            zip(map(" by ".join, pairs), pool.map(compiled, *zip(*pairs, strict=True)), strict=True)
-        )
+        started = {" by ".join(pair): pool.submit(compiled, *pair) for pair in pairs}
+    steps = {name: x.result() for name, x in started.items()}
     if "jvp-flash" in peers:
         from benchmarks.jvp_flash import JvpFlashStep
 

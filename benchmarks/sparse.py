@@ -5,7 +5,6 @@ python -m benchmarks.sparse [ROW ...]
 
 import argparse
 import importlib.util
-import math
 import os
 import subprocess
 import sys
@@ -13,85 +12,33 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from benchmarks.checks import TOLERANCES
 from benchmarks.measure import BURSTS, FIRST_WARMING_SECONDS
+from benchmarks.sparse_cases import (
+    INDEXER,
+    LONG,
+    NSA,
+    SHORT,
+    TOKENS,
+    VIDEO,
+    Case,
+    Inputs,
+    check_close,
+    check_last_query,
+    make_inputs,
+    noise,
+)
 from benchmarks.timer import Timer
-from benchmarks.workloads import FORWARDS_PER_STEP, MODES, Workload
+from benchmarks.workloads import MODES, Workload
 
 PEER_SECONDS = 150  # Triton compiles and tunes fla-core's kernels within this
 SAMPLE_STRIDE = 61  # between the tokens at which a peer's results are compared
-_MOST_DRAWN = 2**27  # elements of an array; a larger one repeats its tokens
-
-
-class Case(NamedTuple):
-    queries: int
-    keys: int
-    heads: int
-    key_heads: int
-    dim: int
-    k: int
-    block_size: int = 1
-    value_dim: int | None = None  # of latent attention
-    is_causal: bool = False
-
-    def tflops(self, mode: str, seconds: float) -> float:
-        """Of full lists."""
-        scores = self.queries * self.heads * self.k * self.block_size
-        work = 2 * scores * (self.dim + (self.value_dim or self.dim))
-        return FORWARDS_PER_STEP[mode] * work / seconds / 1e12
-
-
-TOKENS = Case(4096, 16384, 128, 1, 576, 2048, value_dim=512)  # DeepSeek V3.2
-NSA = Case(65536, 65536, 64, 4, 128, 16, block_size=64, is_causal=True)
-VIDEO = Case(32768, 32768, 12, 12, 128, 51, block_size=64)  # a tenth of the blocks
-SHORT = Case(10240, 10240, 64, 1, 576, 2048, value_dim=512)  # GLM-5's heads
-LONG = SHORT._replace(queries=131072, keys=131072, is_causal=True)
-INDEXER = Case(16384, 16384, 64, 1, 128, 2048, is_causal=True)
-
-
-class Inputs(NamedTuple):
-    operands: tuple[jax.Array, ...]
-    indices: jax.Array
-    d_output: jax.Array
-
-
-def _noise(seed: int, length: int, *rest: int) -> jax.Array:
-    drawn = length if length * math.prod(rest) <= _MOST_DRAWN else math.gcd(length, 2048)
-    x = jax.random.normal(jax.random.key(seed), (1, drawn, *rest), jnp.bfloat16)
-    return jnp.tile(jax.lax.optimization_barrier(x), (1, length // drawn, *[1] * len(rest)))
-
-
-def _spread(counts: jax.Array, lists: int, k: int) -> jax.Array:
-    """For each count, lists of k distinct numbers below it, shuffled. Short ones are padded."""
-    shape = len(counts), lists, k
-    for_places, for_order = jax.random.split(jax.random.key(9))
-    ranges = jax.random.bits(for_order, shape).argsort()
-    low, high = (x * counts[:, None, None] // k for x in (ranges, ranges + 1))
-    return jnp.where(low < high, jax.random.randint(for_places, shape, low, high), -1)[None]
-
-
-@partial(jax.jit, static_argnums=0)
-def make_inputs(case: Case) -> Inputs:
-    """A causal list starts with its query's own key or block."""
-    query = _noise(0, case.queries, case.heads, case.dim)
-    cache = [_noise(x, case.keys, case.key_heads, case.dim) for x in (1, 2)]
-    if case.is_causal:
-        own = jnp.arange(case.queries) // case.block_size
-        earlier = _spread(own, case.key_heads, case.k - 1)
-        first = jnp.broadcast_to(own[:, None, None], (*earlier.shape[:3], 1))
-        indices = jnp.concatenate([first, earlier], -1)
-    else:
-        counts = jnp.full(case.queries, case.keys // case.block_size)
-        indices = _spread(counts, case.key_heads, case.k)
-    d_output = _noise(3, case.queries, case.heads, case.value_dim or case.dim)
-    return Inputs((query, *cache[: 1 if case.value_dim else 2]), indices, d_output)
 
 
 def _sparse(case: Case, operands: Any, indices: jax.Array) -> jax.Array:
@@ -131,24 +78,6 @@ def _compile_all(case: Case, inputs: Inputs, **runners: Callable) -> dict[str, A
     return {name: x.result() for name, x in started.items()}
 
 
-def _check(name: str, found: Any, expected: Any) -> None:
-    found, expected = (np.asarray(x, np.float32) for x in (found, expected))
-    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    if not error <= TOLERANCES["bfloat16"]:
-        raise RuntimeError(f"{name} differs by {error:.1%}")
-
-
-def _check_last_query(case: Case, inputs: Inputs, output: jax.Array) -> None:
-    """Against NumPy, for the heads of the last key head. No list hides a key from that query."""
-    group, blocks = case.heads // case.key_heads, np.asarray(inputs.indices[0, -1, -1])
-    keys = (blocks[blocks >= 0, None] * case.block_size + np.arange(case.block_size)).ravel()
-    query = np.asarray(inputs.operands[0][0, -1, -group:], np.float32)
-    cache = [np.asarray(x[0, :, -1])[keys].astype(np.float32) for x in inputs.operands[1:]]
-    terms = np.exp(query @ cache[0].T / case.dim**0.5)
-    expected = terms @ cache[-1][:, : case.value_dim] / terms.sum(1, keepdims=True)
-    _check("the last query's output", output[0, -1, -group:], expected)
-
-
 def _race(steps: dict[str, Any], inputs: Inputs) -> dict[str, float]:
     timer = Timer(steps, inputs, FIRST_WARMING_SECONDS)
     timer.take_turns(list(steps), BURSTS)
@@ -175,7 +104,7 @@ def _bytes(step: Any) -> int:
 def tokens(case: Case) -> Iterator[str]:
     inputs = make_inputs(case)
     steps = _compile_all(case, inputs, sparse=_sparse)
-    _check_last_query(case, inputs, steps["sparse forward"](*inputs)[0])
+    check_last_query(case, inputs, steps["sparse forward"](*inputs)[0])
     for mode, seconds in zip(MODES, _race(steps, inputs).values(), strict=True):
         yield f"{mode} {1e3 * seconds:.3f} ms, {case.tflops(mode, seconds):.0f} TFLOP/s"
 
@@ -183,7 +112,7 @@ def tokens(case: Case) -> Iterator[str]:
 def nsa(case: Case) -> Iterator[str]:
     inputs = make_inputs(case)
     steps = _compile_all(case, inputs, sparse=_sparse, dense=_dense)
-    _check_last_query(case, inputs, steps["sparse forward"](*inputs)[0])
+    check_last_query(case, inputs, steps["sparse forward"](*inputs)[0])
     for mode in MODES:
         own, dense = (_seconds(steps[f"{x} {mode}"], *inputs) for x in ("sparse", "dense"))
         yield (
@@ -200,7 +129,7 @@ def layout(case: Case) -> Iterator[str]:
     np.put_along_axis(shown, chosen, True, -1)
     inputs = listed._replace(indices=jnp.asarray(shown))
     steps = _compile_all(case, inputs, sparse=_by_layout, dense=_dense)
-    _check_last_query(case, listed, steps["sparse forward"](*inputs)[0])
+    check_last_query(case, listed, steps["sparse forward"](*inputs)[0])
     for mode in MODES:
         own, dense = _race({x: steps[f"{x} {mode}"] for x in ("sparse", "dense")}, inputs).values()
         yield (
@@ -212,7 +141,7 @@ def layout(case: Case) -> Iterator[str]:
 def _one_training_step(case: Case) -> tuple[float, int]:
     inputs = make_inputs(case)
     step = _compile(case, inputs, _sparse, "training")
-    _check_last_query(case, inputs, step(*inputs)[0])
+    check_last_query(case, inputs, step(*inputs)[0])
     return _seconds(step, *inputs), _bytes(step)
 
 
@@ -240,7 +169,7 @@ def indexer(case: Case) -> Iterator[str]:
     (query, key, *_), indices, _ = make_inputs(case)
     main_shapes = (case.queries, case.heads, SHORT.dim), (case.keys, 1, SHORT.dim)
     main, weights = jax.jit(
-        lambda: ([_noise(4, *x) for x in main_shapes], _noise(5, case.queries, case.heads))
+        lambda: ([noise(4, *x) for x in main_shapes], noise(5, case.queries, case.heads))
     )()
 
     def squares(*arguments: Any) -> jax.Array:
@@ -278,7 +207,7 @@ def _against_peer(step_class: str, mode: str, case: Case) -> Iterator[str]:
     peer = getattr(sparse_peers, step_class)(workload, mode, *inputs[:2], d_output)
     step = _compile(case, inputs, _sparse, mode)
     for theirs, ours in zip(peer.sampled_results(SAMPLE_STRIDE), step(*inputs), strict=True):
-        _check("the peer's result", theirs, ours[:, ::SAMPLE_STRIDE])
+        check_close("the peer's result", theirs, ours[:, ::SAMPLE_STRIDE])
     own, other = _race(dict(jaxflash=step, peer=peer), inputs).values()
     yield (
         f"{mode} {1e3 * other:.3f} ms, {case.tflops(mode, other):.0f} TFLOP/s; jaxflash "

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from torch import Tensor
 
-from benchmarks.torch_step import TorchStep, _to_jax
+from benchmarks.torch_step import TorchStep, to_jax
 from benchmarks.workloads import Workload
 
 
@@ -21,7 +21,7 @@ class _ListedStep(TorchStep):
 
     def sampled_results(self, stride: int) -> list[jax.Array]:
         """Of every so many tokens, since whole ones would take seconds to pass through the host."""
-        return [_to_jax(x[:, :, ::stride]) for x in self._run()]
+        return [to_jax(x[:, :, ::stride]) for x in self._run()]
 
 
 class FlashMlaSparseStep(_ListedStep):

@@ -43,7 +43,7 @@ class TorchStep(ForeignStep):
             torch.cuda.synchronize()
 
     def results(self) -> tuple[jax.Array, ...]:
-        return tuple(map(_to_jax, self._run()))
+        return tuple(map(to_jax, self._run()))
 
     def peak_and_scratch_bytes(self) -> tuple[int, int]:
         arguments = [*self._operands, self._d_output] if self._is_training else self._operands
@@ -73,6 +73,6 @@ def _swap_heads_and_tokens(x: Tensor) -> Tensor:
     return x.transpose(1, 2) if x.ndim == 4 else x
 
 
-def _to_jax(x: Tensor) -> jax.Array:
+def to_jax(x: Tensor) -> jax.Array:
     as_bytes = _swap_heads_and_tokens(x.detach()).contiguous().view(torch.uint8).cpu().numpy()
     return jnp.asarray(as_bytes.view(jnp.dtype(str(x.dtype).removeprefix("torch."))))
