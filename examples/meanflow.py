@@ -29,7 +29,7 @@ import jaxflash
 if not __package__:  # run as a script
     sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from examples.train_gpt import NO_TUNING, positive_integer
+from examples.training_options import NO_TUNING, add_option, make_parser
 
 ATTENTIONS: dict[str, Any] = {
     "jaxflash": jaxflash.dot_product_attention,
@@ -177,34 +177,14 @@ def save(samples: np.ndarray, path: Path) -> None:
 
 
 def parse_options(arguments: Sequence[str] | None, on_gpu: bool) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-
-    def option(name: str, meaning: str, default: Any, **settings: Any) -> None:
-        described = f"{meaning} (default here: {default})"
-        parser.add_argument(f"--{name}", default=default, help=described, **settings)
-
+    parser = make_parser(__doc__, ATTENTIONS, SIZES, on_gpu)
+    option = functools.partial(add_option, parser)
     parser.add_argument(
         "picture",
         nargs="?",
         type=Path,
         default="meanflow.png",
         help="a PNG file to write (default: meanflow.png)",
-    )
-    parser.add_argument(
-        "--no-tuning",
-        action="store_true",
-        help="compile sooner on a GPU, by not tuning XLA's products",
-    )
-    option("attention", "whose attention to use", "jaxflash", choices=ATTENTIONS)
-    for name, (meaning, cpu_size, gpu_size) in SIZES.items():
-        option(name, meaning, gpu_size if on_gpu else cpu_size, type=positive_integer)
-    option(
-        "dtype",
-        "of the products",
-        "bfloat16" if on_gpu else "float32",
-        choices=["float32", "bfloat16"],
     )
     option("learning-rate", "at its peak", 2e-3 if on_gpu else 5e-3, type=float)
     option("seed", "of the weights, the batches and the samples", 0, type=int)

@@ -135,11 +135,8 @@ def train(
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(weights, updates), state, losses
 
-    rng, state, started = (
-        np.random.default_rng([*name.encode()]),
-        optimizer.init(weights),
-        time.time(),
-    )
+    rng, state = np.random.default_rng([*name.encode()]), optimizer.init(weights)
+    started = time.time()
     for _ in range(steps):
         weights, state, losses = step(weights, state, *task.draw(rng, BATCH))
     shown = f"recall loss {losses[0]:.3f}" + (f", indexer's {losses[1]:.3f}" if losses[1] else "")

@@ -30,10 +30,10 @@ from examples import batches
 from examples.batches import Batch
 from examples.gpt import ATTENTIONS, GPT, mean_loss
 from examples.text import paragraphs, printable, read_text
+from examples.training_options import NO_TUNING, add_option, make_parser, positive_integer
 
 SMOOTHING_STEPS = 20
 SAMPLE_CONTEXT = 128
-NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 # Each option's help, and its defaults on a CPU and on a GPU.
 SIZES = {
@@ -121,33 +121,11 @@ def generate(model: GPT, context: np.ndarray, count: int, seed: int) -> bytes:
     return bytes(generated)
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
-    return int(text)
-
-
 def parse_options(arguments: Sequence[str] | None, on_gpu: bool) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-
-    def option(name: str, meaning: str, default: Any, **settings: Any) -> None:
-        described = f"{meaning} (default here: {default})"
-        parser.add_argument(f"--{name}", default=default, help=described, **settings)
-
+    parser = make_parser(__doc__, ATTENTIONS, SIZES, on_gpu)
+    option = functools.partial(add_option, parser)
     parser.add_argument("file", nargs="?", type=Path, help="default: Python's library sources")
     parser.add_argument("--packed", action="store_true", help="train on packed documents")
-    parser.add_argument(
-        "--no-tuning",
-        action="store_true",
-        help="compile sooner on a GPU, by not tuning XLA's products",
-    )
-    option("attention", "whose attention to use", "jaxflash", choices=ATTENTIONS)
-    for name, (meaning, cpu_size, gpu_size) in SIZES.items():
-        option(name, meaning, gpu_size if on_gpu else cpu_size, type=positive_integer)
-    dtypes = ["float32", "bfloat16"]
-    option("dtype", "of the products", "bfloat16" if on_gpu else "float32", choices=dtypes)
     option("learning-rate", "at its peak", 5e-4 if on_gpu else 2e-3, type=float)
     option("seed", "of the weights, the batches and the sample", 0, type=int)
     option("report-every", "steps between lines of progress", 20, type=positive_integer)
