@@ -159,7 +159,7 @@ def _transpose_forward(cotangents: Any, *leaves: Any, tree: Any) -> list[Any]:
     operands = call.operands._replace(value=ad.zeros_like_aval(call.operands.value.aval))
     results = primitives.forward_for_backward(replace(call, operands=operands))
     outcome = gradients.outcome_of(results, _nonzero(cotangents)[0], None)
-    found = _pull_back(call.spec, call.operands, operands, outcome)
+    found = _pull_back(replace(call.spec, keeps_remainder=False), call.operands, operands, outcome)
     return _for_leaves(leaves, operands, numbers.operands, found)
 
 
