@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxflash._adapters import flax_decoding, shared
 from jaxflash._api import batch_axes, checks
+from jaxflash._spec.layout import Sizes
 
 
 def attend(
@@ -25,17 +26,16 @@ def attend(
     `widens` gives both results at least 32 bits. `layer` is sown with the largest logit, if the
     options ask for that.
     """
-    query, key, _ = operands
     mask_object, mask = flax_decoding.split(from_layer["mask"])
     sizes = checks.check_padded("BTNH", *operands)
     step = None
     if not flax_decoding.has_own_position(options):
-        step = flax_decoding.position(mask_object, mask, query, key)
+        step = flax_decoding.position(mask_object, mask, sizes)
     own = shared.join(from_layer | {"mask": mask_object}, {"mask": shared.as_layer_mask(mask)})
     options = shared.join(own, {"forward_mode": True} | options) | {"step": step}
 
     def run(function: Callable[..., Any], arrays: list[jax.Array]) -> Any:
-        return batch_axes.over(partial(_at_step, function), arrays, options, sizes)
+        return batch_axes.over(partial(_at_step, function, sizes), arrays, options, sizes)
 
     out = run(shared.attend, operands)
     if options.get("return_max_logit"):
@@ -47,10 +47,12 @@ def attend(
     return out
 
 
-def _at_step(function: Callable[..., jax.Array], arrays: list[Any], options: dict[str, Any]) -> Any:
+def _at_step(
+    function: Callable[..., jax.Array], sizes: Sizes, arrays: list[Any], options: dict[str, Any]
+) -> Any:
     options = dict(options)
     if (step := options.pop("step")) is not None:
-        options = flax_decoding.at_position(options, step, arrays[1])
+        options = flax_decoding.at_position(options, step, sizes)
     return function(*arrays, **options)
 
 

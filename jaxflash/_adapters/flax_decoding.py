@@ -19,6 +19,7 @@ from jaxflash._api import checks
 from jaxflash._masks import Mask, makers
 from jaxflash._masks.places import Step
 from jaxflash._rules import meshes
+from jaxflash._spec.layout import Sizes
 from jaxflash._values import is_array, with_rank
 
 
@@ -56,20 +57,22 @@ def split(mask: Any) -> tuple[Mask | None, Any]:
     return (mask, None) if isinstance(mask, Mask) else (None, _values.as_array(mask, "mask"))
 
 
-def position(
-    mask_object: Mask | None, mask: Any, query: jax.Array, key: jax.Array
-) -> jax.Array | None:
+def position(mask_object: Mask | None, mask: Any, sizes: Sizes) -> jax.Array | None:
     """The last written slot, shaped (batch..., 1, 1, 1), if the call is a decoding step."""
-    (batch, queries, heads), length = (1, *query.shape)[-4:-1], key.shape[-3]
-    if queries == 1 and mask is None and mask_object is not None:
-        mask = _joined_rows(mask_object, (batch, heads, 1, length))
-    if queries != 1 or not is_array(mask):
+    if sizes.query_length != 1:
         return None
+    row = sizes.heads, 1, sizes.key_length
+    if mask is None and mask_object is not None:
+        mask = _joined_rows(mask_object, (sizes.batch_shape[-1], *row))
+    if not is_array(mask):
+        return None
+    scores = *sizes.batch_shape, *row
+    _values.check_broadcast("mask", mask.shape, scores, "batch..., heads, query length, key length")
     is_written = mask != 0
     if jnp.issubdtype(mask.dtype, jnp.floating):
         is_written |= jnp.signbit(mask)
-    is_written = with_rank(is_written, max(query.ndim, 4))
-    slots = with_rank(jnp.arange(length, dtype=jnp.int32), is_written.ndim)
+    is_written = with_rank(is_written, len(scores))
+    slots = with_rank(jnp.arange(sizes.key_length, dtype=jnp.int32), len(scores))
     return jnp.where(is_written, slots, 0).max((-3, -1), keepdims=True, initial=0)
 
 
@@ -89,9 +92,9 @@ def has_own_position(options: dict[str, Any]) -> bool:
     return "query_offset" in options
 
 
-def at_position(options: dict[str, Any], position: jax.Array, key: jax.Array) -> dict[str, Any]:
+def at_position(options: dict[str, Any], position: jax.Array, sizes: Sizes) -> dict[str, Any]:
     """Options with a row for each of the cache's slots keep the one at `position`."""
-    (batch, length), position = (1, *key.shape)[-4:-2], position.reshape(-1)
+    batch, length, position = sizes.batch_shape[-1], sizes.key_length, position.reshape(-1)
     mask = _masks.as_mask(options["mask"])
     if (ids := options.get("segment_ids")) is not None:
         mask &= makers.make_segments("segment_ids", ids, batch)
