@@ -87,6 +87,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
                 f"`layer` is {_values.describe(layer)}, but must be an "
                 "`equinox.nn.MultiheadAttention`. For a model, call `jaxflash.equinox.convert`."
             )
+        _check_options(options)  # the constructor's other keywords would be lost with its sublayers
         if isinstance(layer, MultiheadAttention):
             options = shared.join(layer.bound.options, options)
         outline = eqx.filter_eval_shape(
@@ -137,8 +138,8 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
             ones of the same shapes. Keys and values have `num_kv_heads` heads.
           score_mod: as in `jaxflash.dot_product_attention`. Its `batch` is always 0.
           **options: the other options of `jaxflash.dot_product_attention`. They replace the
-            constructor's, but masks and biases apply together. When decoding, pass the first
-            query's position among the keys as `query_offset`.
+            constructor's, but masks, causality and biases apply together. When decoding, pass the
+            first query's position among the keys as `query_offset`.
 
         Returns:
           The output, shaped (query length, output_size). With `return_max_logit=True`, a pair of

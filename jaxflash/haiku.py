@@ -68,8 +68,8 @@ class MultiHeadAttention(hk.MultiHeadAttention):
             1, and is zero or False where a score does not count. It may also come from
             `jaxflash.masks`.
           **options: options of `jaxflash.dot_product_attention`. They replace the constructor's,
-            but masks and biases apply together. With a `dropout_rate`, `dropout_rng` defaults to
-            `haiku.next_rng_key()`.
+            but masks, causality and biases apply together. With a `dropout_rate`, `dropout_rng`
+            defaults to `haiku.next_rng_key()`.
 
         Returns:
           The output, shaped (batch..., query length, model_size). With `return_max_logit=True`, a

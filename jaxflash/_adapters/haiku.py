@@ -12,7 +12,7 @@ from jaxflash._adapters import shared
 
 def check_mask(mask: Any, *inputs: jax.Array) -> None:
     """Haiku asks for every axis, so that a batch axis is never taken for the heads."""
-    rank = max(x.ndim for x in inputs) + 1
+    mask, rank = _values.as_array(mask, "mask"), max(x.ndim for x in inputs) + 1
     if _values.is_array(mask) and mask.ndim != rank:
         raise ValueError(
             f"`mask` has shape {mask.shape}, but must have {rank} axes: (batch..., heads, query "

@@ -40,7 +40,7 @@ def check_options(caller: str, options: Mapping[str, Any], **refused: str) -> No
 
 
 def join(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    """Masks and biases apply together. Of any other option, the second value counts."""
+    """Masks, causality and biases apply together. Of any other option, the second counts."""
     joined = {**first, **second}
     for name, both in (("mask", _both_masks), ("bias", _both_biases), ("is_causal", _either_flag)):
         if name in first and name in second:
