@@ -19,7 +19,8 @@ class Watcher:
         if name not in self.names:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (x.find_spec(name, path, target) for x in later)), None)
+        finders = (x for x in later if hasattr(x, "find_spec"))  # old ones have only `find_module`
+        spec = next(filter(None, (x.find_spec(name, path, target) for x in finders)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self.on_import)  # type: ignore[assignment]
         return spec

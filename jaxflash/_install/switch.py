@@ -35,7 +35,8 @@ class _Switch:
             self._redirect(module)
 
     def turn_off(self) -> None:
-        sys.meta_path.remove(self._watcher)
+        if self._watcher in sys.meta_path:  # other code may have restored the list
+            sys.meta_path.remove(self._watcher)
         while self._undo:
             self._undo.popitem()[1]()
 

@@ -30,7 +30,7 @@ _TUNED = 90  # the newest compute capability that has kernels of its own
 
 
 class Takeover:
-    """One call to a replaced function. Any error in it sends the call to the original."""
+    """One call to a replaced function. Until it is committed, a refusal runs the original."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = dict(options)
