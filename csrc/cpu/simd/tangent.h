@@ -1,7 +1,7 @@
 // The forward's tangent, from the forward's results. A prime marks a tangent:
 //
-//   lse' = rowsum(P * scores')      out' = dropout(P * scores') @ value + dropout(P) @ value' -
-//   lse' * out
+//   lse' = rowsum(P * scores')
+//   out' = dropout(P * scores') @ value + dropout(P) @ value' - lse' * out
 #pragma once
 
 #include "cpu/simd/moving_product.h"
