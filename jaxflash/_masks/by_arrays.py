@@ -47,10 +47,13 @@ class Blocks(Kind, Mask, node="Blocks"):
         return [with_rank(self.layout, 4).shape[:2]]
 
     def _encode(self, frame: Frame) -> Encoded:
-        layout, heads = with_rank(self.layout, 4), frame.examples_and_heads[1]
-        if 1 < layout.shape[1] < heads:
-            layout = jnp.repeat(layout, heads // layout.shape[1], 1)
-        return self._node(*self.sizes), [layout]
+        return self._node(*self.sizes), [self._for_query_heads(frame.examples_and_heads[1])]
+
+    def _for_query_heads(self, heads: int) -> Any:
+        """The layout with four axes, of which the second has size `heads` or 1."""
+        layout = with_rank(self.layout, 4)
+        is_by_runs = 1 < layout.shape[1] < heads
+        return jnp.repeat(layout, heads // layout.shape[1], 1) if is_by_runs else layout
 
     @staticmethod
     def _visible(sizes: tuple[int, ...], at: Places, operands: Sequence[jax.Array]) -> jax.Array:

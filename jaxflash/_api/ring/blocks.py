@@ -32,8 +32,7 @@ class Block(NamedTuple):
     place: Place
 
     def if_seen(self, function: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        sizes = Sizes.of(self.spec.layout, *self.operands[:3])
-        is_seen = reach.is_seen(self.options.mask, self.place, self._own_lengths(), sizes)
+        is_seen = reach.is_seen(self.options.mask, self.place, self._own_lengths(), self._sizes)
         return function() if is_seen is True else lax.cond(is_seen, function, otherwise)
 
     def run(self, pass_: Pass, **fields: Any) -> Any:
@@ -41,6 +40,10 @@ class Block(NamedTuple):
         operands, spec = self._assemble()
         run = primitives.run_inline if self.options.settings.is_plain_jax else primitives.run
         return run(pass_, Call(spec, meshes.vary_alike(operands), **fields))
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes.of(self.spec.layout, *self.operands[:3])
 
     def _own_lengths(self) -> list[Any]:
         pairs = zip(self.lengths, (self.place.queries, self.place.keys), strict=True)
@@ -55,7 +58,7 @@ class Block(NamedTuple):
             slopes=sides.slopes,
             bias=None if sides.bias is None else masks.columns(sides.bias[:, 0], place.keys),
             query_offset=place.block_offset,
-            mask=masks.in_block(self.options.mask, place, queries.lengths),
+            mask=masks.in_block(self.options.mask, place, queries.lengths, self._sizes.heads),
         )
         if program := self.spec.score_function:
             function = Traced(tuple(x.ravel() for x in sides.arrays), program)

@@ -96,7 +96,7 @@ def columns(array: jax.Array, keys: Span) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, keys.start, keys.size, -1)
 
 
-def in_block(mask: Mask | None, place: Place, query_lengths: jax.Array) -> Mask | None:
+def in_block(mask: Mask | None, place: Place, query_lengths: jax.Array, heads: int) -> Mask | None:
     """Counted from the block's corner, for a call whose offset is too."""
 
     def of_part(part: Any) -> Any:
@@ -106,7 +106,7 @@ def in_block(mask: Mask | None, place: Place, query_lengths: jax.Array) -> Mask 
             case Chunks() if place.keys.alignment % part.size:
                 return _as_segments(part, place, query_lengths)
             case Blocks():
-                return _layout_in_block(part, place)
+                return _layout_in_block(part, place, heads)
             case Dense():
                 return Dense(columns(with_rank(part.values, 4), place.keys))
             case Function():
@@ -126,12 +126,12 @@ def _as_segments(chunks: Chunks, place: Place, query_lengths: jax.Array) -> Segm
     return Segments(queries // chunks.size, key_ids, "mask")
 
 
-def _layout_in_block(blocks: Blocks, place: Place) -> Mask:
+def _layout_in_block(blocks: Blocks, place: Place, heads: int) -> Mask:
     """Blocks that a shard's edge cuts are divided into smaller ones, which line up with it."""
     layout, spans = with_rank(blocks.layout, 4), (place.queries, place.keys)
     rows, cols = (math.gcd(size, x.alignment) for size, x in zip(blocks.sizes, spans, strict=True))
     if rows * cols < min(_LEAST_BLOCK, math.prod(blocks.sizes)):
-        return _layout_as_function(layout, blocks.sizes, place)
+        return _layout_as_function(blocks._for_query_heads(heads), blocks.sizes, place)
     for axis, size, step, span in zip((2, 3), blocks.sizes, (rows, cols), spans, strict=True):
         tokens = span.start + step * jnp.arange(ceil_div(span.size, step), dtype=jnp.int32)
         layout = jnp.take(layout, tokens // size, axis, mode="clip")

@@ -1,0 +1,24 @@
+"""The less usual forms of an argument mean the same in every function that takes it."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from reference import random_array
+
+import jaxflash
+from jaxflash import masks
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+def test_a_ring_reads_a_layout_by_key_head_where_shards_cut_its_blocks():
+    """Head 0 of the keys shows only the first block, and head 1 only the last."""
+    layout = np.zeros((2, 3, 3), bool)
+    layout[0, :, 0] = layout[1, :, 2] = True
+    query, key = np.zeros((2, 5, 4, 1), np.float32), np.zeros((2, 5, 2, 1), np.float32)
+    value = key + np.arange(10, dtype=np.float32).reshape(2, 5, 1, 1)
+    attend = functools.partial(jaxflash.ring_attention, mask=masks.blocks(layout, 4), axis_name="n")
+    out = jax.jit(jax.vmap(attend, axis_name="n"))(query, key, value)
+    np.testing.assert_allclose(out.reshape(10, 4), [[1.5, 1.5, 8.5, 8.5]] * 10, rtol=1e-6)
