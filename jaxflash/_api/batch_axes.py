@@ -103,7 +103,8 @@ def _checked_arrays(options: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
             _values.check_broadcast(name, x.shape, sizes.batch_shape, "batch...")
             if name == "query_offset" and x.ndim > 1:
                 _values.check_near_offset(x, ["a call with several batch axes"])
-            x = _values.as_position(x)
+            # What stays on the host keeps its bits, for the inner call's checks.
+            x = x if x.ndim == 1 and _values.is_on_host(x) else _values.as_position(x)
             examples = sizes.batch_shape[-1]
             arrays[name] = (
                 x if x.shape[-1] == examples else meshes.unshard(x, -1).repeat(examples, -1)

@@ -22,3 +22,17 @@ def test_a_ring_reads_a_layout_by_key_head_where_shards_cut_its_blocks():
     attend = functools.partial(jaxflash.ring_attention, mask=masks.blocks(layout, 4), axis_name="n")
     out = jax.jit(jax.vmap(attend, axis_name="n"))(query, key, value)
     np.testing.assert_allclose(out.reshape(10, 4), [[1.5, 1.5, 8.5, 8.5]] * 10, rtol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [[2**31], np.array([0, -(2**40)]), np.array([[2**30], [0]])])
+def test_a_far_offset_is_refused_with_several_batch_axes(offset):
+    x = np.zeros((2, 2, 4, 1, 8), np.float32)
+    with pytest.raises(ValueError, match=r"`query_offset` holds .* needs the exact position"):
+        jaxflash.dot_product_attention(x, x, x, alibi_slopes=[1.0], query_offset=offset)
+
+
+def test_far_positions_on_the_host_saturate_with_several_batch_axes():
+    x = np.ones((2, 2, 4, 1, 1), np.float32)
+    far = dict(query_offset=np.array([2**32, -(2**32)]), key_value_seq_lengths=[2**32])
+    out = jaxflash.dot_product_attention(x, x, x, is_causal=True, **far)
+    np.testing.assert_array_equal(out[..., 0, 0], [[[1] * 4, [0] * 4]] * 2)
