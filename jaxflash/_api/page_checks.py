@@ -20,13 +20,18 @@ from jaxflash._values import is_on_host
 
 
 class Table(NamedTuple):
-    numbers: Any  # (batch, columns)
+    numbers: Any  # an array shaped (batch, columns)
     pages: int
     page_size: int
 
+    @classmethod
+    def as_given(cls, page_table: Any, cache_shape: tuple[int, ...]) -> "Table":
+        """Numbers on the host stay there, with all their bits."""
+        return cls(_values.as_array(page_table, "page_table"), *cache_shape[-4:-2])
+
     @property
     def span(self) -> int:
-        return np.shape(self.numbers)[1] * self.page_size
+        return self.numbers.shape[1] * self.page_size
 
 
 class Reads(NamedTuple):
@@ -66,7 +71,7 @@ def check_reads(table: Table, reads: Reads) -> None:
     """Takes the caller's own values, and raises if those on the host show a key to be missing."""
     if reads.query_lengths is None or not is_on_host(reads[:2]):
         return
-    given, batch = reads.key_lengths, np.shape(table.numbers)[0]
+    given, batch = reads.key_lengths, len(table.numbers)
     queries, keys = (_positions(x, batch) for x in reads[:2])
     for n in np.flatnonzero((queries > 0) & (keys < 0)):
         raise ValueError(
@@ -81,7 +86,6 @@ def check_reads(table: Table, reads: Reads) -> None:
     if not is_on_host((table.numbers, reads.query_offset)):
         return
     offset = None if reads.query_offset is None else _positions(reads.query_offset, batch)
-    table = table._replace(numbers=np.asarray(table.numbers))
     missing = _missing_pages(np, table, Reads(queries, keys, offset, reads.mask), _surely_reaches)
     for n, column in np.argwhere(missing & (queries > 0)[:, None]):
         raise ValueError(
@@ -94,7 +98,7 @@ def check_writes(table: Table, start: Any, counts: Any) -> None:
     """Likewise for `counts` new tokens of each sequence."""
     if counts is None or not is_on_host(start):
         return
-    batch, columns = np.shape(table.numbers)
+    batch, columns = table.numbers.shape
     first, counts = _positions(start, batch), _positions(counts, batch)
     for n in np.flatnonzero((counts > 0) & (first < 0)):
         raise ValueError(
@@ -110,7 +114,6 @@ def check_writes(table: Table, start: Any, counts: Any) -> None:
         )
     if not is_on_host(table.numbers):
         return
-    table = table._replace(numbers=np.asarray(table.numbers))
     page_starts = np.arange(columns) * table.page_size
     begins = np.maximum(first[:, None], page_starts)
     is_written = begins < np.minimum((first + counts)[:, None], page_starts + table.page_size)

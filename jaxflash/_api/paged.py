@@ -141,7 +141,7 @@ def paged_attention(
     counts = _pages.count_tokens(queries, cu_seqlens_q) if lengths[0] is None else query_seq_lengths
     offset = None if options.query_offset is None else query_offset
     reads = Reads(counts, kv_lengths, offset, options.mask)
-    page_checks.check_reads(Table(page_table, *shape[-4:-2]), reads)
+    page_checks.check_reads(Table.as_given(page_table, shape), reads)
     spec = replace(spec, page_size=shape[-3], value_dim=int(value_dim or 0))
     options = options._replace(page_table=table)
     if indices is None:

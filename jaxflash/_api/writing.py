@@ -73,7 +73,7 @@ def write_pages(
     table = _pages.check_table(page_table, batch, values.shape[-3])
     remedy = f"Pass an int, or an integer array of shape ({batch},)."
     first = _values.check_integers("start", start, batch, remedy)
-    given = page_checks.Table(page_table, *values.shape[-4:-2])
+    given = page_checks.Table.as_given(page_table, values.shape)
     page_checks.check_writes(given, start, _pages.count_tokens(new, cu_seqlens))
     cache = _write(cache, scale, new, table, first, offsets, layer)
     if isinstance(pages, Quantized) and scale is not None:

@@ -36,3 +36,15 @@ def test_far_positions_on_the_host_saturate_with_several_batch_axes():
     far = dict(query_offset=np.array([2**32, -(2**32)]), key_value_seq_lengths=[2**32])
     out = jaxflash.dot_product_attention(x, x, x, is_causal=True, **far)
     np.testing.assert_array_equal(out[..., 0, 0], [[[1] * 4, [0] * 4]] * 2)
+
+
+def test_a_page_table_may_be_a_list_of_traced_rows():
+    new = random_array(1, 3, 1, 8, dtype=np.float32)
+
+    @jax.jit
+    def write_and_attend(row):
+        pages = jaxflash.write_pages(np.zeros((3, 2, 1, 8), np.float32), new, [row], 0)
+        return jaxflash.paged_attention(0 * new, pages, pages, [row], [3])
+
+    mean = np.broadcast_to(new.mean(1, keepdims=True), new.shape)
+    np.testing.assert_allclose(write_and_attend(np.array([2, 0])), mean, atol=1e-6)
