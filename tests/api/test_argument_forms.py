@@ -48,3 +48,9 @@ def test_a_page_table_may_be_a_list_of_traced_rows():
 
     mean = np.broadcast_to(new.mean(1, keepdims=True), new.shape)
     np.testing.assert_allclose(write_and_attend(np.array([2, 0])), mean, atol=1e-6)
+
+
+def test_an_axis_number_is_refused_as_a_name():
+    x = np.zeros((1, 4, 1, 8), np.float32)
+    with pytest.raises(ValueError, match="`axis_name` is 1, but no such axis is mapped here"):
+        jaxflash.ring_attention(x, x, x, axis_name=1)

@@ -24,7 +24,7 @@ def count_devices(axis_name: Any, axes: tuple[Any, ...]) -> int:
         raise ValueError(f"{problem}, but must name one or more different axes. {remedy}")
     try:
         return lax.axis_size(axes)
-    except NameError:
+    except (NameError, ValueError):  # JAX takes an int for an axis of an array
         raise ValueError(f"{problem}, but no such axis is mapped here. {remedy}") from None
 
 
