@@ -164,7 +164,7 @@ def check_size(name: str, size: Any, least: int = 1, unit: str = "a token") -> i
 
 
 def check_broadcast(name: str, shape: tuple[int, ...], full: tuple[int, ...], axes: str) -> None:
-    if not _broadcasts(shape, full):
+    if not broadcasts(shape, full):
         raise ValueError(
             f"`{name}` has shape {shape}, which does not broadcast to ({axes}) = {full}. Give "
             "each axis that size or 1; missing axes are the leading ones."
@@ -172,7 +172,7 @@ def check_broadcast(name: str, shape: tuple[int, ...], full: tuple[int, ...], ax
         )
 
 
-def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+def broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(full), strict=False)
     return len(shape) <= len(full) and all(size in (1, wanted) for size, wanted in pairs)
 
@@ -182,7 +182,7 @@ def _offer_axes(name: str, shape: tuple[int, ...], full: tuple[int, ...]) -> Ite
     for missing, meaning in (1, "queries, keys"), (2, "keys"):
         batch_axes = len(shape) + missing - 3
         widened = *shape[:batch_axes], *[1] * missing, *shape[batch_axes:]
-        if batch_axes > 0 and _broadcasts(widened, full):
+        if batch_axes > 0 and broadcasts(widened, full):
             index = ", ".join([":"] * batch_axes + ["None"] * missing)
             yield f" If its axes are ({'batch, ' * batch_axes}{meaning}), pass `{name}[{index}]`."
 

@@ -12,7 +12,7 @@ from jaxflash._quantized import Quantized, values_of
 from jaxflash._rules import as_one
 from jaxflash._spec.dtypes import FP8, INT8
 from jaxflash._spec.layout import Layout
-from jaxflash._values import as_real, describe, is_array, is_real
+from jaxflash._values import as_real, broadcasts, describe, is_array, is_real
 
 _LARGEST = float(jnp.finfo(FP8).max)
 
@@ -124,7 +124,7 @@ def check_fixed_scale(name: str, x: Any, head_axis: int = -2, keys: Any = None) 
             shapes = {(values.shape[0], 1, 1, values.shape[-2], 1): "layer and head"}
     if is_array(keys):
         shapes.setdefault(_per_head(keys, head_axis), "key head")
-    if not any(_broadcasts(np.shape(scale), shape) for shape in shapes):
+    if not any(broadcasts(np.shape(scale), shape) for shape in shapes):
         allowed = ", or to ".join(f"{shape}: one for each {unit}" for shape, unit in shapes.items())
         raise ValueError(
             f"`{name}` has a scale of shape {np.shape(scale)}, which does not broadcast to "
@@ -135,8 +135,3 @@ def check_fixed_scale(name: str, x: Any, head_axis: int = -2, keys: Any = None) 
 
 def _per_head(x: jax.Array, head_axis: int) -> tuple[int, ...]:
     return tuple(size if axis == head_axis else 1 for axis, size in enumerate(x.shape, -x.ndim))
-
-
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(size in (1, most) for size, most in pairs)
