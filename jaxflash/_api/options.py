@@ -64,16 +64,16 @@ def check(
     examples: int,
     dtype: Any,
     *,
-    scale: Any,
     is_causal: Any,
-    local_window_size: Any,
-    return_residual: Any,
     query_offset: Any,
-    logits_soft_cap: Any,
-    alibi_slopes: Any,
-    sinks: Any,
-    precision: Any,
-    reproducible: Any,
+    scale: Any = None,
+    local_window_size: Any = None,
+    return_residual: Any = False,
+    logits_soft_cap: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    precision: Any = None,
+    reproducible: Any = False,
     layout: str = "BTNH",
     head_scales: tuple[Any, ...] = (None, None, None),
     bias: Any = None,
@@ -218,7 +218,7 @@ def _bias(bias: Any, scores: _masks.ScoreShape) -> Any:
         return None
     bias = as_array(bias, "bias")
     if not is_real(bias) and not (is_array(bias) and bias.dtype == bool):
-        remedy = "as `mask=`" if isinstance(bias, _masks.Mask) else "an array of floats"
+        remedy = "as `mask=`" if isinstance(bias, _masks.Mask) else "as an array of floats"
         raise TypeError(f"`bias` is {describe(bias)}, but must be real. Pass it {remedy}.")
     _values.check_broadcast("bias", np.shape(bias), scores, _masks.SCORE_AXES)
     return _values.as_real(bias)

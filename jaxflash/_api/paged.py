@@ -15,7 +15,7 @@ from jaxflash import _masks, _values
 from jaxflash._api import checks, page_checks, quantizing
 from jaxflash._api import options as _options
 from jaxflash._api import pages as _pages
-from jaxflash._api.call import call
+from jaxflash._api.call import call, wanted
 from jaxflash._api.page_checks import Reads, Table
 from jaxflash._api.sparse import indices as _indices
 from jaxflash._quantized import Quantized, values_of
@@ -223,7 +223,7 @@ def _attention(
         queries = sequences.packed(len(query), offsets)
         results = call([query[None], *caches], queries, keys, options, spec, is_packed=True)
         out, lse = (x[0] for x in results)
-    return (out, lse) if spec.returns_residual else out
+    return wanted(spec, out, lse)
 
 
 def _as_one_example(pages: jax.Array) -> jax.Array:

@@ -117,7 +117,6 @@ def _with_one_batch_axis(arrays: list[Any], given: dict[str, Any]) -> jax.Array:
         sizes.batch, given.pop("query_seq_lengths"), given.pop("key_value_seq_lengths")
     )
     dtype = jnp.result_type(arrays[0])
-    given |= dict(return_residual=False, reproducible=False)
     options, spec = _options.check(sizes, sizes.batch, dtype, **given)
     # XLA's default on a GPU is TF32, which is coarser than any of the kernels' products.
     spec = replace(spec, highest_precision=dtype == jnp.float32)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxflash._api import checks, quantizing
 from jaxflash._api import options as _options
-from jaxflash._api.call import call, for_derivatives_of
+from jaxflash._api.call import call, for_derivatives_of, wanted
 from jaxflash._api.sparse import indices as _indices
 from jaxflash._rules import as_one
 from jaxflash._spec import sequences
@@ -92,7 +92,6 @@ def sparse_attention(
         query_offset=query_offset,
         segment_ids=segment_ids,
         logits_soft_cap=logits_soft_cap,
-        alibi_slopes=None,
         sinks=sinks,
         precision=precision,
         reproducible=reproducible,
@@ -113,5 +112,4 @@ def _attention(
 ) -> Any:
     queries, keys = (sequences.padded(x.shape[1], n) for x, n in zip(arrays, lengths, strict=False))
     is_ragged = any(x is not None for x in lengths)
-    out, lse = call(arrays, queries, keys, options, spec, is_ragged=is_ragged)
-    return (out, lse) if spec.returns_residual else out
+    return wanted(spec, *call(arrays, queries, keys, options, spec, is_ragged=is_ragged))

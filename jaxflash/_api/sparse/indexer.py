@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxflash import _values
 from jaxflash._api.options import Options
-from jaxflash._api.sparse import choosing, listed, scoring
+from jaxflash._api.sparse import checks, choosing, listed, scoring
 from jaxflash._api.sparse.sight import Sight
 from jaxflash._rules import as_one
 from jaxflash._spec.dtypes import accumulator_dtype
@@ -62,13 +62,11 @@ def top_keys(
       >>> jaxflash.top_keys(query, key, weights, 2, is_causal=True)[0, :, 0].tolist()
       [[0, -1], [0, 1], [0, 2], [0, 3]]
     """
-    sizes = scoring.check_operands(query, key)
-    scoring.check_rows("weights", weights, sizes)
-    k, pool_size = (
-        _values.check_size("k", k, unit="a key"),
-        _values.check_size("pool_size", pool_size),
-    )
-    lengths, options, _ = scoring.check_options(
+    sizes = checks.check_operands(query, key)
+    checks.check_rows("weights", weights, sizes)
+    k = _values.check_size("k", k, unit="a key")
+    pool_size = _values.check_size("pool_size", pool_size)
+    lengths, options, _ = checks.check_options(
         sizes,
         query,
         query_seq_lengths,
@@ -144,9 +142,9 @@ def indexer_scores(
       >>> jaxflash.indexer_scores(query, key, weights, indices).ravel().tolist()
       [4.0, 0.0, -inf, -inf]
     """
-    sizes = scoring.check_operands(query, key)
-    scoring.check_rows("weights", weights, sizes)
-    checked, _ = scoring.check_lists(indices, 1, sizes)
+    sizes = checks.check_operands(query, key)
+    checks.check_rows("weights", weights, sizes)
+    checked, _ = checks.check_lists(indices, 1, sizes)
     most = listed.chunk_length(sizes, checked.shape[3])
     return _indexer_scores(query, key, weights, checked, most)
 

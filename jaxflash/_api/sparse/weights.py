@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxflash import _values
 from jaxflash._api.options import Options
-from jaxflash._api.sparse import listed, scoring
+from jaxflash._api.sparse import checks, listed, scoring
 from jaxflash._api.sparse.sight import Sight
 from jaxflash._rules import as_one
 from jaxflash._spec.dtypes import accumulator_dtype
@@ -75,16 +75,16 @@ def sparse_weights(
       >>> jaxflash.sparse_weights(query, key, indices).ravel().tolist()
       [2.0, 0.0, 2.0, 0.0]
     """
-    sizes = scoring.check_operands(query, key)
-    checked, block_size = scoring.check_lists(indices, block_size, sizes)
+    sizes = checks.check_operands(query, key)
+    checked, block_size = checks.check_lists(indices, block_size, sizes)
     if residual is not None:
-        scoring.check_rows("residual", residual, sizes)
+        checks.check_rows("residual", residual, sizes)
         if sinks is not None:
             raise ValueError(
                 f"`sinks` is {_values.describe(sinks)}, but `residual` is given, which already "
                 "counts them. Pass `sinks` only to the call that makes the residual."
             )
-    lengths, options, spec = scoring.check_options(
+    lengths, options, spec = checks.check_options(
         sizes,
         query,
         query_seq_lengths,
@@ -111,10 +111,8 @@ def _sparse_weights(
         query: Any, key: Any, indices: Any, residual: Any, lengths: Any, options: Options
     ) -> jax.Array:
         indices = jnp.broadcast_to(indices, (len(query), *indices.shape[1:]))
-        blocks, wide = (
-            _values.ceil_div(sizes.key_length, block_size),
-            accumulator_dtype(query.dtype),
-        )
+        blocks = _values.ceil_div(sizes.key_length, block_size)
+        wide = accumulator_dtype(query.dtype)
         if 0 in (indices.size, query.size, key.size):
             return jnp.zeros_like(indices, wide)
         key, sight = listed.widened(key), Sight.of(sizes, lengths, options)
