@@ -78,6 +78,16 @@ JF_INLINE T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// Over this lane and those before it.
+template <class T>
+JF_INLINE T running_sum(T value) {
+  JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, lanes);
+    if (lane_index() >= lanes) value += earlier;
+  }
+  return value;
+}
+
 template <class Config, class Shared>
 JF_INLINE Shared& shared_storage() {
   static_assert(sizeof(Shared) <= Config::kSharedBytes);

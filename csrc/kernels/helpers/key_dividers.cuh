@@ -16,11 +16,7 @@ struct BlockSums {
   JF_INLINE explicit BlockSums(const u64 (&own)[kCount]) {
     __shared__ u64 of_warp[kThreads / 32][kCount];
     JF_UNROLL for (int i = 0; i < kCount; ++i) {
-      u64 running = own[i];
-      JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
-        const u64 earlier = __shfl_up_sync(kAllLanes, running, lanes);
-        if (lane_index() >= lanes) running += earlier;
-      }
+      const u64 running = running_sum(own[i]);
       if (lane_index() == 31) of_warp[warp_index()][i] = running;
       before[i] = running - own[i], total[i] = 0;
     }

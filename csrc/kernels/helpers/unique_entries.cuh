@@ -34,11 +34,7 @@ JF_INLINE void unique_entries(const UniqueEntriesParams& params) {
   const int first = threadIdx.x * kEach;
   int own = 0;
   for (int n = 0; n < kEach; ++n) own += __popc(shared.words[first + n]);
-  int end = own;
-  JF_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, end, lanes);
-    if (lane_index() >= lanes) end += earlier;
-  }
+  const int end = running_sum(own);
   if (lane_index() == 31) shared.totals[warp_index()] = end;
   __syncthreads();
   int place = end - own, total = 0;

@@ -73,6 +73,39 @@ struct TotalAdder : ElementAdder<Sum> {
   }
 };
 
+// Sums of a warp's tile along its diagonals, which count column - row.
+template <int kCols>
+struct DiagonalSums {
+  static constexpr int kBlocks = kCols / 8 + 1;
+  float own[kBlocks][2];  // by 8 x 8 block, from the one below the main diagonal's, and by column
+
+  JF_INLINE void add(int i, float x) { own[i / 4 + 1 - Fragment<8>::half(i)][i % 2] += x; }
+
+  // Calls body(diagonal, sum) in all lanes at once, and so for each diagonal in one of them.
+  template <class Body>
+  JF_INLINE void for_each(Body body) const {
+    constexpr int kCount = 2 * (kBlocks + 1);
+    const int row = Fragment<8>::row(0), col = Fragment<8>::col(0);
+    float chosen = 0.f;
+    JF_UNROLL for (int n = 0; n < kCount; ++n) {
+      // This lane collects diagonal 8 * (n / 2 - 2) + col + n % 2. A row has it `row` columns on.
+      const int block = n / 2, parity = (n + row) % 2;
+      const auto at = [&](int b) {
+        return b < 0 || b >= kBlocks ? 0.f : parity ? own[b][1] : own[b][0];
+      };
+      const float sent = col + parity < row ? at(block) : at(block - 1);
+      float sum = __shfl_sync(kAllLanes, sent, 4 * row + (col + n % 2 + row) % 8 / 2);
+      JF_UNROLL for (int lanes = 4; lanes < 32; lanes *= 2)
+        sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+      if (n % 8 == row) chosen = sum;
+      if (n % 8 < 7 && n + 1 < kCount) continue;
+      const int taken = n / 8 * 8 + row;
+      body(8 * (taken / 2 - 2) + col + taken % 2, chosen);
+      chosen = 0.f;
+    }
+  }
+};
+
 // Sums one site along the tile's diagonals.
 template <int kCols>
 struct SiteDiagonals : DiagonalSums<kCols> {

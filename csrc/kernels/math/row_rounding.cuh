@@ -8,6 +8,15 @@
 
 namespace jaxflash {
 
+// By a whole warp.
+template <int kCols>
+JF_INLINE bool any_weight_exceeds(const Fragment<kCols>& probs, float limit) {
+  float largest = 0.f;
+  JF_UNROLL for (int i = 0; i < probs.kSize; ++i)
+    largest = fmaxf(largest, probs[i]);
+  return __any_sync(kAllLanes, largest > limit);
+}
+
 // Gives a row's heaviest key what rounding will take from the others. By a whole warp. Only
 // bfloat16 is coarse enough to need it.
 template <class Element, int kCols>
@@ -15,10 +24,7 @@ JF_INLINE void keep_row_sums(Fragment<kCols>& d_scores, const Fragment<kCols>& p
   if constexpr (Element::kTerms == 1 &&
                 requires(Element element) { static_cast<Bfloat16>(element); }) {
     constexpr float kHeavy = 0.45f;
-    float largest = 0.f;
-    JF_UNROLL for (int i = 0; i < probs.kSize; ++i)
-      largest = fmaxf(largest, probs[i]);
-    if (!__any_sync(kAllLanes, largest > kHeavy)) return;
+    if (!any_weight_exceeds(probs, kHeavy)) return;
 
     // The column breaks ties.
     const auto rank = [&](int i) {

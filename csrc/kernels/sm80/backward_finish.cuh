@@ -1,6 +1,7 @@
 // Turns the portable backward's sums into dq. Each warp takes 16 channels of a tile.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm80/query_sums.cuh"
 
 namespace jaxflash::sm80 {

@@ -5,6 +5,7 @@
 // A launch writes Config::kChannels of its channels, as many as the registers hold.
 #pragma once
 
+#include "core/store.cuh"
 #include "math/gradient_step.cuh"
 #include "math/warp_bias.cuh"
 #include "sm80/query_stream.cuh"

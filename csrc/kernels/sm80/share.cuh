@@ -1,6 +1,7 @@
 // For products that all the warps of a block compute together.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm80/mma.cuh"
 
 namespace jaxflash::sm80 {

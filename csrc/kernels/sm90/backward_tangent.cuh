@@ -15,6 +15,7 @@
 //   turns      each consumer group lets the other start its exponentials
 #pragma once
 
+#include "core/store.cuh"
 #include "sm90/backward/pipeline.cuh"
 #include "sm90/tangents/pairs.cuh"
 

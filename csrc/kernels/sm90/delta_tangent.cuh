@@ -9,7 +9,7 @@ namespace jaxflash::sm90 {
 template <class Config>
 JF_INLINE void find_deltas(GradientSide<Config>& side, const QueryWork<Config>& work) {
   MovingRows terms = softmax_terms(side, work);
-  DeltaSums sums;
+  MovingDeltaSums sums;
   MovingGradients<Config::kTileKv> tiles;
   const auto centre = [&](int i) { return terms.lse_tangent(i); };
   side.for_each_tile(work, tiles, terms, centre, [&](const auto& step, int) {

@@ -12,6 +12,8 @@
 // All threads load, one step ahead, and they meet at one barrier.
 #pragma once
 
+#include "core/store.cuh"
+#include "math/row_rounding.cuh"
 #include "sm90/listed/step.cuh"
 
 namespace jaxflash::sm90 {
@@ -249,10 +251,7 @@ class ListedGroup {
   }
 
   JF_INLINE void note_peak(const Tile& probs) const {
-    float largest = 0.f;
-    JF_UNROLL for (int i = 0; i < Tile::kSize; ++i)
-      largest = fmaxf(largest, probs[i]);
-    const bool is_peaked = __any_sync(kAllLanes, largest > kPeak);
+    const bool is_peaked = any_weight_exceeds(probs, kPeak);
     if (lane_index() == 0) shared_.is_peaked[warp_index()] = is_peaked;
   }
 

@@ -15,6 +15,7 @@
 //   turns      each consumer group lets the other start its arithmetic
 #pragma once
 
+#include "core/store.cuh"
 #include "math/gradient_step.cuh"
 #include "sm90/forward/query_pipeline.cuh"
 #include "work/backward_scratch.cuh"

@@ -10,6 +10,7 @@
 // as much times probs k to dq', so that product is summed as well, and taken out again.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm90/tangents/deltas.cuh"
 
 namespace jaxflash::sm90 {
@@ -36,7 +37,7 @@ JF_INLINE void find_dq_tangent(GradientSide<Config>& side, const QueryWork<Confi
   const int first = side.first_query(work);
   MovingRows terms = starting_terms(side, work);
   Fragment<Config::kHeadDim> dq = {}, mean_key = {};
-  DeltaSums sums;
+  MovingDeltaSums sums;
   MovingGradients<kTileKv> tiles;
   const auto centre = [&](int i) { return terms.lse_tangent(i); };
   side.for_each_tile(work, tiles, terms, centre, [&](const auto& step, int tile) {

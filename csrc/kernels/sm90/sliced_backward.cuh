@@ -7,6 +7,7 @@
 // in float32, by one item in each launch, and so in a fixed order.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm90/sliced/panel.cuh"
 #include "work/key_work.cuh"
 #include "work/query_work.cuh"

@@ -10,6 +10,7 @@
 // a softmax of its own, and writes the output and the statistics as well.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm90/tangents/query_side.cuh"
 
 namespace jaxflash::sm90 {

@@ -6,6 +6,7 @@
 // along that axis are added up too, and the host sums what is left of it.
 #pragma once
 
+#include "core/store.cuh"
 #include "math/score.cuh"
 #include "work/tile_table.cuh"
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/config.cuh"
+#include "core/store.cuh"
 #include "math/fine_output.cuh"
 #include "math/score.cuh"
 #include "math/softmax.cuh"

@@ -2,6 +2,7 @@
 // Each takes the side of one example; see OwnSide.
 #pragma once
 
+#include "core/store.cuh"
 #include "math/warp_bias.cuh"
 
 namespace jaxflash::sm80 {

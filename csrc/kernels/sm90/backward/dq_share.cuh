@@ -5,6 +5,7 @@
 // or its queries if one panel holds every channel. They divide a third panel by queries too.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm90/backward/sum_turns.cuh"
 #include "sm90/wgmma.cuh"
 

@@ -4,10 +4,12 @@
 //
 //   delta = sum(probs * d_probs)      dq = d_scores k
 //
-// dk and dv go through shared memory, as in backward/wide.cuh.
+// The groups divide dk and dv as panel_group.cuh says.
 #pragma once
 
-#include "sm90/backward/wide.cuh"
+#include "core/store.cuh"
+#include "math/row_rounding.cuh"
+#include "sm90/backward/panel_group.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -23,7 +25,7 @@ struct FewKeysGroup : PanelGroup<Config, kGroup> {
     auto& shared = this->shared;
     const u32 count = this->count;
     shared.q_ring.wait(count);
-    BackwardStep<Config, WideShared<Config>, false, kTileKv> step = {
+    BackwardStep<Config, PanelShared<Config>, false, kTileKv> step = {
         this->params, shared, work, count, this->warp, {16 * this->warp, 0}};
     TermsOfRows terms(shared.terms[shared.q_ring.stage(count)], step.within.query);
     Fragment<kTileKv> probs, d_scores;
@@ -31,7 +33,9 @@ struct FewKeysGroup : PanelGroup<Config, kGroup> {
 
     const float sink = sink_of(this->params.problem, work.example.example, step.head);
     step.gradient.subtract_delta(terms, probs, d_scores, sink);
-    auto packed = this->share_gradients(step, terms, probs, d_scores);
+    step.find_gradients(d_scores, probs, terms);
+    keep_row_sums<typename Config::Element>(d_scores, probs);
+    auto packed = this->share_gradients(step, d_scores);
 
     Fragment<kHeadDim> dq;
     start_product<kTileKv, kOverwrite>(dq, packed, shared.k[0].summed_along_rows());

@@ -11,6 +11,7 @@
 // Without Config::kFindsDq, dq is left to query_gradient.cuh.
 #pragma once
 
+#include "core/store.cuh"
 #include "sm90/backward/dq_share.cuh"
 #include "sm90/backward/step.cuh"
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "async/pipeline.cuh"
+#include "core/store.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jaxflash::sm90 {

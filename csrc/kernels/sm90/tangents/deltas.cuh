@@ -87,7 +87,7 @@ JF_INLINE float sink_excess(const GradientSide<Config>& side, const QueryWork<Co
 }
 
 // Of a thread's columns, under the weights. The first should come to 1, and the second to 0.
-struct DeltaSums {
+struct MovingDeltaSums {
   PerRow weight = 0.f, excess = 0.f, delta = 0.f, tangent = 0.f;
 
   // For tiles that still hold d_probs and d_probs'. Leaves out the gain. A tile is summed apart,
@@ -95,7 +95,7 @@ struct DeltaSums {
   template <class Config, int kCols>
   JF_INLINE void add_products(const MovingGradients<kCols>& tiles) {
     constexpr bool kMovesDProbs = Config::kMovesValue || Config::kMovesOutGradient;
-    DeltaSums own = {-0.f, -0.f, -0.f, -0.f};
+    MovingDeltaSums own = {-0.f, -0.f, -0.f, -0.f};
     JF_UNROLL for (int i = 0; i < tiles.probs.kSize; ++i) {
       const int r = tiles.probs.half(i);
       const float prob = tiles.probs[i];
