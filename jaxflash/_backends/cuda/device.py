@@ -18,6 +18,7 @@ _CARDS = {
     120: (99, 188),
 }
 OLDEST = 80  # that has kernels
+RESERVED_BYTES = 1024  # of shared memory, which the driver keeps for each block
 _ADA, _HOPPER = 89, 90
 _UNLISTED = _CARDS[86]  # no card since the oldest has less shared memory
 

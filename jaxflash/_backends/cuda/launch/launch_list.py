@@ -114,6 +114,10 @@ class Buffer(BufferType):
         return [replace(x, shape=(*before, n, *after)) for x, n in zip(views, counts, strict=True)]
 
 
+def address_or_null(buffer: Buffer | None) -> Value:
+    return buffer.address if buffer else 0
+
+
 @dataclass(frozen=True)
 class Heads(Buffer):
     """A view of some of a buffer's heads."""

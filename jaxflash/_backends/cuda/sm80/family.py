@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxflash._backends.cuda.device import RESERVED_BYTES
 from jaxflash._backends.cuda.plan.plans import Template, Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.protocol import dtypes, names
@@ -16,7 +17,6 @@ from jaxflash._backends.protocol import dtypes, names
 DTYPES = dtypes("bfloat16", "float16", "float32") | names("highest_precision")
 
 _SPARE_BYTES = 768  # for the work item, and for alignment
-_RESERVED_BYTES = 1024  # by the driver, for each block
 # Of 255. The rest hold addresses and operands; test_kernel_builds.py checks that they do.
 _TILE_REGISTERS = 192
 
@@ -81,7 +81,7 @@ def first_that_fits(
 ) -> Shape:
     def fits(shape: Shape) -> bool:
         blocks = 2 if shape.needs_company else 1
-        used = blocks * shared_bytes(shape) + (blocks - 1) * _RESERVED_BYTES
+        used = blocks * shared_bytes(shape) + (blocks - 1) * RESERVED_BYTES
         terms, is_in_global = request.features.terms, shape.kept_home is Home.GLOBAL
         operands = 20 * (terms - 1) + 8 * terms * is_in_global
         return used <= request.card.shared_limit and registers(shape) + operands <= _TILE_REGISTERS

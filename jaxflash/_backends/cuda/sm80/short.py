@@ -1,5 +1,6 @@
 """What the two kernels for short sequences share: when they suit, and how their blocks fit."""
 
+from jaxflash._backends.cuda.device import RESERVED_BYTES
 from jaxflash._backends.cuda.plan.plans import Template
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
@@ -12,7 +13,7 @@ LACKS = forward_pass.CACHES | {"sequences"}
 _MOST_TOKENS = 128
 _STAGES_THAT_FIT, _LEAST_BLOCKS = 6, 10  # on each multiprocessor
 _SCHEDULERS, _LANE_REGISTERS = 4, 512  # of a multiprocessor, and of each of those
-_MOST_BLOCKS, _RESERVED_BYTES = 16, 1024  # that every card takes; by the driver, for each
+_MOST_BLOCKS = 16  # that every card takes
 
 
 def template(name: str, params_type: str) -> Template:
@@ -53,7 +54,7 @@ def bias_registers(request: Request, keys: int) -> int:
 
 def resident_blocks(request: Request, threads: int, shared_bytes: int, registers: float) -> int:
     """On one multiprocessor."""
-    by_memory = (request.card.shared_limit + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    by_memory = (request.card.shared_limit + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
     warps = _SCHEDULERS * (_LANE_REGISTERS // (8 * ceil_div(min(int(registers), 256), 8)))
     return min(by_memory, 32 * warps // threads, _MOST_BLOCKS, 1536 // threads)
 

@@ -9,7 +9,7 @@ from jaxflash._backends.cuda.jit import source
 from jaxflash._backends.cuda.launch import arrays, configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Params
+from jaxflash._backends.cuda.launch.launch_list import Buffer, Params, address_or_null
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
@@ -115,14 +115,14 @@ def _launch(call: GpuCall, tiling: Tiling) -> KeyPass:
         slopes=call.per_head(tiles, tiling.tile_q // 16) if wanted.slopes else None,
         arrays=arrays.zeroed_sums(call),
     )
-    own_sum = source.type_name(found.bias.dtype) if found.bias else "float"
+    is_shared = bias_sums.are_shared(call.request)
     results = Results(
         QueryGradient=source.type_name(found.query.dtype),
         kAppliesScale=not wanted.scale,
         kFindsSlopes=wanted.slopes,
         kFindsBias=wanted.bias,
         kAddsVectors=call.request.card.adds_vectors,
-        BiasSum="SharedSum<kAddsVectors>" if bias_sums.are_shared(call.request) else own_sum,
+        BiasSum=key_pass.sum_type(found.bias, is_shared) if found.bias else "float",
     )
     params: Params = dict(
         **call.inputs(tiling),
@@ -130,8 +130,8 @@ def _launch(call: GpuCall, tiling: Tiling) -> KeyPass:
         dk=call.tensor(found.key),
         dv=call.tensor(found.value),
         stats=call.outcome.stats.address,
-        d_lse=call.outcome.d_lse.address if call.outcome.d_lse else 0,
-        slope_sums=found.slopes.address if found.slopes else 0,
+        d_lse=address_or_null(call.outcome.d_lse),
+        slope_sums=address_or_null(found.slopes),
         bias_sums=call.side(found.bias),
         **arrays.sum_params(wanted.arrays, found.arrays),
         problem=call.problem(),

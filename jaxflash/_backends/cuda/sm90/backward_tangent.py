@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Params, Value
+from jaxflash._backends.cuda.launch.launch_list import Params, address_or_null
 from jaxflash._backends.cuda.plan.plans import BackwardPlan, Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
@@ -19,6 +19,8 @@ from jaxflash._backends.cuda.work.key_pass import KeyPass, QueryGradient
 from jaxflash._backends.cuda.work.scratch import Scratch
 from jaxflash._backends.protocol import names
 from jaxflash._spec.operands import Gradients
+
+_TERM_BYTES_APART = 1536  # of the rows' terms, which lie outside ROOM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +58,7 @@ def _key_tiling(request: Request) -> Tiling:
     def room(queries: int, counts: tuple[int, int]) -> int:
         key_stages, streamed = counts
         kept = KEPT_ROWS * (key_stages * key + value)
-        terms = max(
-            (24 * queries + 16) * streamed - 1536, 0
-        )  # ROOM allows for so many bytes of them
+        terms = max((24 * queries + 16) * streamed - _TERM_BYTES_APART, 0)
         bias = tangents.bias_bytes(request, queries, KEPT_ROWS)
         return kept + streamed * queries * (query + d_out) + terms + bias
 
@@ -106,10 +106,6 @@ def _suits(request: Request) -> bool:
     return tangents.suits(request) and (has_sums or not request.call.wanted.bias)
 
 
-def _address(buffer: Buffer | None) -> Value:
-    return buffer.address if buffer else 0
-
-
 def _launch(call: GpuCall, plan: Plan) -> Gradients:
     assert call.outcome
     scratch, (moved, moved_outcome) = Scratch.of(call, plan.keys), call.tangents
@@ -130,9 +126,9 @@ def _launch(call: GpuCall, plan: Plan) -> Gradients:
     params: Params = dict(
         stats=call.outcome.stats.address,
         sink_tangents=call.side_or_null(moved.sides.sinks),
-        stats_tangent=_address(moved_outcome.stats),
-        d_lse=_address(call.outcome.d_lse),
-        d_lse_tangent=_address(moved_outcome.d_lse),
+        stats_tangent=address_or_null(moved_outcome.stats),
+        d_lse=address_or_null(call.outcome.d_lse),
+        d_lse_tangent=address_or_null(moved_outcome.d_lse),
         **{name: call.tensor(x) if x else UNSET_TENSOR for name, x in rows.items()},
         **done.dq_params(call),
         bias_sums=call.side(found.bias),

@@ -1,5 +1,6 @@
 """What Hopper's kernels have in common."""
 
+from jaxflash._backends.cuda.device import RESERVED_BYTES
 from jaxflash._backends.cuda.plan.plans import Template
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
@@ -13,8 +14,8 @@ DTYPES = dtypes("bfloat16", "float16", "float32")
 
 
 def shared_bytes(resident: int) -> int:
-    """For each of so many blocks on a multiprocessor. The GPU keeps a kilobyte for each."""
-    return (SHARED_BYTES + 1024) // resident - 1024
+    """For each of so many blocks on a multiprocessor."""
+    return (SHARED_BYTES + RESERVED_BYTES) // resident - RESERVED_BYTES
 
 
 def template(name: str, params_type: str) -> Template:

@@ -35,9 +35,9 @@ def _pairs(request: Request) -> bool:
 
 def _suits(request: Request) -> bool:
     spec, features, width = request.spec, request.features, request.sizes.value_dim
-    if (spec.has_fine_tiles and not family.may_pair(request)) or (
-        spec.value_dim and spec.keeps_remainder
-    ):
+    if spec.has_fine_tiles and not family.may_pair(request):
+        return False
+    if spec.value_dim and spec.keeps_remainder:
         return False
     if features.terms > 1:  # only the portable kernels split a cache into terms themselves
         return family.suits(request) and not (spec.page_size or features.has_8_bit_keys)

@@ -11,7 +11,7 @@ from jaxflash._backends.cuda.jit import source
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Op, apply
+from jaxflash._backends.cuda.launch.launch_list import Buffer, Op, address_or_null, apply
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.sm90 import family
@@ -125,7 +125,7 @@ def _launch(call: GpuCall, plan: listed_pass.Plan) -> tuple[Buffer, Buffer]:
         dict(
             **{name: call.tensor(x) for name, x in tensors.items()},
             stats=outcome.stats.address,
-            d_lse=outcome.d_lse.address if outcome.d_lse else 0,
+            d_lse=address_or_null(outcome.d_lse),
             **{name: call.side(x) for name, x in sides.lists._asdict().items()},
             problem=call.problem(),
         ),

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from jaxflash._backends.cuda.jit import source
-from jaxflash._backends.cuda.launch import arrays
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.launch.launch_list import Params, Unset
@@ -11,9 +9,8 @@ from jaxflash._backends.cuda.plan.plans import BackwardPlan, QuerySplits
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.sm90 import family, sliced
 from jaxflash._backends.cuda.sm90.sliced import ROWS, Panels
-from jaxflash._backends.cuda.work import key_pass, prepare, query_pass, tile_table
+from jaxflash._backends.cuda.work import key_pass, query_pass, tile_table
 from jaxflash._backends.cuda.work.key_pass import KeyPass, QueryGradient
-from jaxflash._backends.cuda.work.scratch import Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +32,11 @@ def _plan(request: Request) -> Panels:
 def _launch(call: GpuCall, panels: Panels) -> KeyPass:
     tilings = [sliced.tiling(x, "SlicedBackwardParams", panels) for x in ("gradients", "backward")]
     plan = BackwardPlan(tilings[0], QuerySplits(1, 1), section=1, finds_dq=True, sums_dq=False)
-    scratch, shares_sums = Scratch.of(call, plan), not panels.has_whole_groups
-    gradients = key_pass.token_gradients(call, shares_sums)._replace(
-        slopes=scratch.buffers["slope_sums"], arrays=arrays.zeroed_sums(call)
-    )
-    prepare.launch(call, plan, scratch, gradients.query)
-    done = KeyPass(gradients, scratch, has_dq=True)
-    own_type = source.type_name(gradients.key.dtype)
+    shares_sums = not panels.has_whole_groups
+    done = key_pass.begin(call, plan, shares_sums)
     config = Config(
         dq=done.dq_config(call, call.wanted.slopes),
-        KeyGradient="SharedSum<kAddsVectors>" if shares_sums else own_type,
+        KeyGradient=key_pass.sum_type(done.gradients.key, shares_sums),
         kSharesKeySums=shares_sums,
     )
     params = key_pass.params(call, plan, done)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jaxflash._backends.cuda.jit import structs
 from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
-from jaxflash._backends.cuda.launch.launch_list import Params
+from jaxflash._backends.cuda.launch.launch_list import Params, address_or_null
 from jaxflash._backends.cuda.plan import scoring
 from jaxflash._backends.cuda.plan.plans import ForwardPlan
 from jaxflash._backends.cuda.work import query_pass
@@ -45,7 +45,7 @@ def result_params(call: GpuCall, results: Results) -> Params:
     return dict(
         out=call.tensor(results.out),
         remainder=call.tensor(results.remainder) if results.remainder else UNSET_TENSOR,
-        stats=results.stats.address if results.stats else 0,
+        stats=address_or_null(results.stats),
     )
 
 

@@ -75,15 +75,25 @@ class KeyPass(NamedTuple):
         return dict(dq=call.tensor(self.gradients.query), scratch=self.scratch.params())
 
 
-def launch(call: GpuCall, plan: BackwardPlan) -> KeyPass:
+def begin(call: GpuCall, plan: BackwardPlan, shares_sums: bool) -> KeyPass:
+    """Makes the results and the scratch, and launches the kernel that readies them."""
     scratch = Scratch.of(call, plan)
-    gradients = token_gradients(call, plan.shares_sums, plan.parts_apart)._replace(
+    gradients = token_gradients(call, shares_sums, plan.parts_apart)._replace(
         slopes=scratch.buffers["slope_sums"], arrays=arrays.zeroed_sums(call)
     )
     prepare.launch(call, plan, scratch, gradients.query)
-    done = KeyPass(gradients, scratch, plan.finds_dq)
+    return KeyPass(gradients, scratch, plan.finds_dq)
+
+
+def launch(call: GpuCall, plan: BackwardPlan) -> KeyPass:
+    done = begin(call, plan, plan.shares_sums)
     launch_main(call, plan, done)
     return done
+
+
+def sum_type(sums: Buffer, is_shared: bool) -> str:
+    """The C++ type of a result's elements. Several blocks add to a shared one."""
+    return "SharedSum<kAddsVectors>" if is_shared else source.type_name(sums.dtype)
 
 
 def launch_query_gradient(call: GpuCall, launches: tuple[Tiling, ...], done: KeyPass) -> None:
@@ -136,9 +146,7 @@ def launch_main(call: GpuCall, plan: BackwardPlan, done: KeyPass) -> None:
     gradients, tiling, wanted = done.gradients, plan.tiling, call.wanted
     config = Config(
         dq=done.dq_config(call, wanted.slopes and plan.finds_dq),
-        KeyGradient="SharedSum<kAddsVectors>"
-        if plan.shares_sums
-        else source.type_name(gradients.key.dtype),
+        KeyGradient=sum_type(gradients.key, plan.shares_sums),
         kKeepsPartsApart=plan.parts_apart > 1,
         kFindsDq=plan.finds_dq,
     )

@@ -6,7 +6,7 @@ from jaxflash._backends.cuda.jit import source
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
 from jaxflash._backends.cuda.launch.configs import Elements
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Params
+from jaxflash._backends.cuda.launch.launch_list import Buffer, Params, address_or_null
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
 from jaxflash._backends.cuda.work import tile_table
 from jaxflash._backends.cuda.work.scratch import Scratch, ScratchLayout
@@ -56,7 +56,7 @@ def launch(call: GpuCall, plan: BackwardPlan, scratch: Scratch, dq: Buffer) -> N
         remainder=call.tensor(outcome.remainder) if outcome.remainder else UNSET_TENSOR,
         d_out=call.tensor(outcome.d_out),
         stats=outcome.stats.address,
-        d_lse=outcome.d_lse.address if outcome.d_lse else 0,
+        d_lse=address_or_null(outcome.d_lse),
         dq=call.tensor(dq),
         scratch=scratch.params(),
         by_keys=tile_table.classify(call, tiling, by_keys=True),

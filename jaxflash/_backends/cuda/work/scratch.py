@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 
 from jaxflash._backends.cuda.launch.call import GpuCall
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Expression, Int32, Params
+from jaxflash._backends.cuda.launch.launch_list import (
+    Buffer,
+    Expression,
+    Int32,
+    Params,
+    address_or_null,
+)
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
 from jaxflash._values import ceil_div
 
@@ -57,7 +63,7 @@ class Scratch:
         return cls(buffers, _last_wave(call, plan), layout, query_slots)
 
     def params(self) -> Params:
-        addresses = {name: x.address if x else 0 for name, x in self.buffers.items()}
+        addresses = {name: address_or_null(x) for name, x in self.buffers.items()}
         return {**addresses, "last_wave": self.last_wave}
 
 
