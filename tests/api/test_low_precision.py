@@ -27,6 +27,10 @@ def run(problem):
     return [x.swapaxes(1, 2) if problem.layout == "BNTH" else x for x in results]
 
 
+def exact_output(problem):
+    return exact_attention(problem, with_gradients=False)["output"].value
+
+
 def error(out, exact, mean=0):
     return np.linalg.norm(out.astype(np.float64) - exact) / np.linalg.norm(exact - mean)
 
@@ -51,7 +55,7 @@ def with_outliers(problem):
 @pytest.mark.parametrize("change", [lambda x: x, with_outliers, with_offsets])
 def test_the_error_on_what_models_give(backend, change):
     problem = change(random_problem(1, 256, 2, 128, key_length=2048))
-    exact = exact_attention(problem)["output"].value
+    exact = exact_output(problem)
     assert 0.01 < error(run(problem)[0], exact) < MOST_ERROR
     if change in (with_outliers, with_offsets):
         rounded = map(jaxflash.quantize, (problem.query, problem.key, problem.value))
@@ -61,7 +65,7 @@ def test_the_error_on_what_models_give(backend, change):
 def test_an_offset_of_the_values_costs_nothing(backend):
     problem = with_offsets(random_problem(1, 64, 2, 64, key_length=512, dtype="float32"), value=200)
     mean = problem.value.mean(1, keepdims=True)
-    assert error(run(problem)[0], exact_attention(problem)["output"].value, mean) < 0.09
+    assert error(run(problem)[0], exact_output(problem), mean) < 0.09
 
 
 def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
@@ -72,7 +76,7 @@ def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
         query=problem.query * sizes, key=problem.key / sizes, value=problem.value * widths
     )
     problem = replace(problem, **{name: x.astype(jnp.bfloat16) for name, x in arrays.items()})
-    exact = exact_attention(problem)["output"].value
+    exact = exact_output(problem)
     assert error(run(problem)[0] / widths, exact / widths) < MOST_ERROR
 
 
@@ -121,7 +125,7 @@ def test_nor_has_padding_in_a_mask_array_of_all_scores(backend):
         2, 48, 2, 32, mask=is_token[:, None, None] & is_token[:, None, :, None]
     )
     clean = run(problem)
-    assert error(clean[0], exact_attention(problem)["output"].value) < MOST_ERROR
+    assert error(clean[0], exact_output(problem)) < MOST_ERROR
     for x in problem.query, problem.key, problem.value:
         x[~is_token] = 1e30
     assert_same_bits(run(problem), clean)
@@ -132,13 +136,13 @@ def test_a_large_channel_that_changes_no_weight_costs_nothing(backend, query, ke
     problem = random_problem(1, 64, 2, 64)
     problem.query[..., 3] *= query
     problem.key[..., 3] = problem.key[..., 3] * key + offset
-    assert error(run(problem)[0], exact_attention(problem)["output"].value) < MOST_ERROR
+    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
 
 
 def test_the_largest_values_stay_finite(backend):
     problem = random_problem(1, 64, 2, 64, is_causal=True, dtype="float16")
     problem.value[:] = np.sign(problem.value) * 65000
-    assert error(run(problem)[0], exact_attention(problem)["output"].value) < MOST_ERROR
+    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
 
 
 def test_sinks_have_no_derivatives_either():

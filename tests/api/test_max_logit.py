@@ -46,13 +46,11 @@ def hills(queries=200, keys=1100, group=1, dim=128, dtype=jnp.bfloat16, **option
 class Scores(Dense):
     def _softmax(self, scores):
         self.peaks = scores.max(-1, initial=-np.inf)
-
-    def _differentiate(self, narrow):
-        pass
+        super()._softmax(scores)
 
 
 def exact_peaks(problem):
-    return Scores(problem, np.float64).peaks
+    return Scores(problem, np.float64, with_gradients=False).peaks
 
 
 def options_of(problem):

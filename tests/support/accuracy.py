@@ -144,10 +144,11 @@ def _run_packed(problem):
     return results | {name: unpack(name, x) for name, x in _with_rows(results).items()}
 
 
-def run_baseline(problem):
+def run_baseline(problem, with_gradients=True):
     """Returns the same from plain attention, without compiling where it can."""
-    replays = problem.query.dtype.itemsize == 2 or problem.score_mod
-    return replay_plain_attention(problem) if replays else run_plain_attention(problem)
+    if problem.query.dtype.itemsize == 2 or problem.score_mod:
+        return replay_plain_attention(problem, with_gradients)
+    return run_plain_attention(problem)
 
 
 def run_plain_attention(problem):
@@ -165,7 +166,8 @@ def run_plain_attention(problem):
 
 def violations(problem, results):
     """Returns a message for each of `results` that breaks the rule, by name."""
-    exact, baseline = exact_attention(problem), run_baseline(problem)
+    has_gradients = not results.keys() <= {"output", "residual"}
+    exact, baseline = (x(problem, has_gradients) for x in (exact_attention, run_baseline))
     found = {}
     for name, result in results.items():
         unit = rounding_unit(result.dtype if name == "residual" else problem.query.dtype)

@@ -189,7 +189,7 @@ class Dense:
     `narrow` is applied where plain attention holds an intermediate in the inputs' dtype.
     """
 
-    def __init__(self, problem, dtype, narrow=lambda x: x):
+    def __init__(self, problem, dtype, narrow=lambda x: x, with_gradients=True):
         def heads_first(x):
             return np.ascontiguousarray(x.swapaxes(1, 2), dtype)
 
@@ -202,7 +202,11 @@ class Dense:
         self.scale = dtype(problem.scale_value)
         self.dots = self.q @ self.k.mT
         self._softmax(self._scores())
-        self._differentiate(narrow)
+        self.weights = narrow(self.drop(self.probs))
+        self.output = self.weights @ self.v
+        self.results = self.like_operands(output=self.output, residual=self.lse)
+        if with_gradients:
+            self._differentiate(narrow)
 
     def _scores(self):
         problem, scores = self.problem, self.scale * self.dots
@@ -256,20 +260,17 @@ class Dense:
         return 1 - self.tanh**2
 
     def _differentiate(self, narrow):
-        problem = self.problem
-        weights, d_probs = narrow(self.drop(self.probs)), self.drop(narrow(self.d_out @ self.v.mT))
+        problem, d_probs = self.problem, self.drop(narrow(self.d_out @ self.v.mT))
         delta = np.vecdot(self.probs, d_probs)[..., None]
         d_scores = self.probs * (d_probs - delta + self.d_lse)
         d_elements = d_scores * self.element_slope if problem.score_mod else None
         d_scores = d_scores * self.slope if problem.score_mod else d_scores
         d_logits = d_scores * self.cap_derivative() if problem.logits_soft_cap else d_scores
-        self.output, self.d_logits = weights @ self.v, d_logits
-        self.results = self.like_operands(
-            output=self.output,
-            residual=self.lse,
+        self.d_logits = d_logits
+        self.results |= self.like_operands(
             dq=self.scale * (d_logits @ self.k),
             dk=self.scale * (d_logits.mT @ self.q),
-            dv=weights.mT @ self.d_out,
+            dv=self.weights.mT @ self.d_out,
         )
         self.results["dscale"] = np.array(np.vecdot(d_logits, self.dots).sum())
         if problem.bias is not None:
@@ -290,7 +291,7 @@ class Dense:
 
     def like_operands(self, **arrays):
         """Sums the key heads' repeats, and puts length before heads again."""
-        for name in ("dk", "dv"):
+        for name in arrays.keys() & {"dk", "dv"}:
             batch, heads, *rest = arrays[name].shape
             arrays[name] = (
                 arrays[name].reshape(batch, heads // self.group, self.group, *rest).sum(2)
@@ -305,11 +306,14 @@ class Exact(NamedTuple):
     magnitude: np.ndarray
 
 
-def exact_attention(problem):
+def exact_attention(problem, with_gradients=True):
     """Returns an `Exact` for the output, the residual and each gradient, by name."""
     # A float64 reference would round just as a float64 baseline does, and hide that one's error.
-    dense = Dense(problem, np.longdouble if problem.query.dtype == np.float64 else np.float64)
-    magnitudes = _magnitudes(problem, dense)
+    dtype = np.longdouble if problem.query.dtype == np.float64 else np.float64
+    dense = Dense(problem, dtype, with_gradients=with_gradients)
+    magnitudes = _forward_magnitudes(problem, dense)
+    if with_gradients:
+        magnitudes |= _gradient_magnitudes(problem, dense)
     return {name: Exact(x, magnitudes[name]) for name, x in dense.results.items()}
 
 
@@ -322,7 +326,26 @@ def _typical_dots(a, b):
     return _norms(a) / np.sqrt(a.shape[-1]) * _norms(b).mT
 
 
-def _magnitudes(problem, dense):
+def _forward_magnitudes(problem, dense):
+    q, k, v, probs = (np.asarray(x, np.float64) for x in (dense.q, dense.k, dense.v, dense.probs))
+
+    # The residual moves by the weighted mean of its scores' errors, by the relative error of the
+    # sum (the 1), and by its own rounding.
+    lse = abs(problem.scale_value) * np.vecdot(abs(q), probs @ abs(k)) + 1 + abs(dense.lse)
+    if problem.bias is not None:
+        lse += (probs * abs(np.nan_to_num(problem.bias.astype(np.float64), neginf=0))).sum(-1)
+    if problem.alibi_slopes is not None:
+        slopes = abs(problem.alibi_slopes.astype(np.float64))
+        lse += slopes[:, None] * np.vecdot(probs, dense.distances)
+    if problem.score_mod:
+        lse += np.vecdot(probs, abs(dense.modified))
+
+    return dense.like_operands(
+        output=dense.drop(probs) @ abs(v), residual=np.where(dense.lse > -np.inf, lse, 0)
+    )
+
+
+def _gradient_magnitudes(problem, dense):
     arrays = dense.q, dense.k, dense.v, dense.d_out, dense.probs, abs(dense.d_lse)
     q, k, v, d_out, probs, d_lse = (np.asarray(x, np.float64) for x in arrays)
     scale, weights, dtype = abs(problem.scale_value), dense.drop(probs), problem.query.dtype
@@ -336,20 +359,7 @@ def _magnitudes(problem, dense):
         finer = float(jnp.finfo(residual_dtype(dtype)).eps) / float(jnp.finfo(dtype).eps)
         d_logits = d_scores * np.float64(dense.cap_derivative() + finer * dense.tanh**2)
 
-    # The residual moves by the weighted mean of its scores' errors, by the relative error of the
-    # sum (the 1), and by its own rounding.
-    lse = scale * np.vecdot(abs(q), probs @ abs(k)) + 1 + abs(dense.lse)
-    if problem.bias is not None:
-        lse += (probs * abs(np.nan_to_num(problem.bias.astype(np.float64), neginf=0))).sum(-1)
-    if problem.alibi_slopes is not None:
-        slopes = abs(problem.alibi_slopes.astype(np.float64))
-        lse += slopes[:, None] * np.vecdot(probs, dense.distances)
-    if problem.score_mod:
-        lse += np.vecdot(probs, abs(dense.modified))
-
     magnitudes = dense.like_operands(
-        output=weights @ abs(v),
-        residual=np.where(dense.lse > -np.inf, lse, 0),
         dq=scale * (d_logits @ abs(k)),
         dk=scale * (d_logits.mT @ abs(q)),
         dv=weights.mT @ abs(d_out),
@@ -380,20 +390,20 @@ def _magnitudes(problem, dense):
     return magnitudes
 
 
-def replay_plain_attention(problem):
+def replay_plain_attention(problem, with_gradients=True):
     """The results of `plain_attention` and its gradients for 16-bit inputs, rounding for rounding.
 
     XLA takes a second to compile each new shape, which would be most of the suite's time.
     """
     dtype = problem.query.dtype
-    results = Dense(problem, np.float32, lambda x: x.astype(dtype).astype(np.float32)).results
+    dense = Dense(problem, np.float32, lambda x: x.astype(dtype).astype(np.float32), with_gradients)
     dtypes = dict.fromkeys(("output", "dq", "dk", "dv"), dtype)
     for option in ("bias", "alibi_slopes", "sinks"):
         if (given := getattr(problem, option)) is not None:
             dtypes[GRADIENT_NAMES[option]] = given.dtype
     if problem.table is not None:
         dtypes["dtable"] = problem.table.dtype
-    return results | {name: results[name].astype(dtype) for name, dtype in dtypes.items()}
+    return {name: x.astype(dtypes.get(name, x.dtype)) for name, x in dense.results.items()}
 
 
 def plain_constants(problem):
