@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import meshes
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_jaxflash
+from accuracy import assert_accurate, make_step
+from compiling import quick_jit
 from kernel_choice import chosen_kernels
 from reference import Dense, ScoreRecipe, random_array, random_problem
 
@@ -156,15 +157,12 @@ def test_nothing_visible_nan_and_the_lowest_float(backend, options):
     np.testing.assert_array_equal(largest(problem, **options), expected)
 
 
-def test_the_other_results_stay_accurate(backend, monkeypatch):
-    plain = jaxflash.dot_product_attention
+def test_the_other_results_stay_accurate(backend):
     problem = random_problem(2, 200, 4, 128, key_length=600, is_causal=True, query_offset="end")
     problem = replace(problem, sinks=np.float32([3, 2, -1, 0]))
     problem.query[..., 0], problem.key[..., :2, 0] = 4, -12  # two heads' maxima are negative
-    monkeypatch.setattr(
-        jaxflash, "dot_product_attention", lambda *x, **y: plain(*x, **y, return_max_logit=True)[:2]
-    )
-    assert_accurate(problem, run_jaxflash(problem))
+    step, arguments = make_step(problem, lambda **given: attend(**given)[:2])
+    assert_accurate(problem, jax.device_get(quick_jit(step)(arguments)))
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, assert_same_bits, run_jaxflash
+from accuracy import assert_accurate, assert_same_bits, make_step
 from calls import training_calls
+from compiling import quick_jit
 from reference import random_problem
 from sanitizer import capture, cases, interpreter
 from sanitizer.driver import Driver
@@ -28,24 +29,23 @@ def on_hopper():
         pytest.skip("only the Hopper kernels are persistent")
 
 
-def run_sparing(monkeypatch, problem, count):
-    with monkeypatch.context() as patch:
-        spared = partial(jaxflash.dot_product_attention, spare_multiprocessors=count)
-        patch.setattr(jaxflash, "dot_product_attention", spared)
-        return run_jaxflash(problem)
+def run_sparing(problem, count):
+    spared = partial(jaxflash.dot_product_attention, spare_multiprocessors=count)
+    step, arguments = make_step(problem, spared)
+    return jax.device_get(quick_jit(step)(arguments))
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
-def test_it_changes_nothing_off_a_gpu(on_cpu, monkeypatch, implementation):
+def test_it_changes_nothing_off_a_gpu(on_cpu, implementation):
     problem = random_problem(1, 20, 2, 8, implementation=implementation)
-    assert_same_bits(*(run_sparing(monkeypatch, problem, count) for count in (0, 1000)))
+    assert_same_bits(*(run_sparing(problem, count) for count in (0, 1000)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "is_causal"), [(16, True), (125, False), (131, True)])
-def test_fewer_blocks_are_as_accurate(on_hopper, monkeypatch, count, is_causal):
+def test_fewer_blocks_are_as_accurate(on_hopper, count, is_causal):
     problem = random_problem(2, 1300, 4, 128, key_heads=2, is_causal=is_causal)
-    assert_accurate(problem, run_sparing(monkeypatch, problem, count))
+    assert_accurate(problem, run_sparing(problem, count))
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_80"])
