@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import test_ring
+import rings
 from accuracy import assert_accurate, make_step
 from caches import run_paged
 from compiling import quick_jit
@@ -61,7 +61,7 @@ def paged(x):
 
 
 def ring(x):
-    return test_ring.over_mesh(test_ring.mesh_of(ring=2))(query=x, key=x, value=x)
+    return rings.over_mesh(rings.mesh_of(ring=2))(query=x, key=x, value=x)
 
 
 def gradient(function):
@@ -139,6 +139,6 @@ def test_pages_are_right(cpu_without_kernels):
 
 
 def test_a_ring_is_right(cpu_without_kernels):
-    problem = test_ring.problem_of(12, query_offset=-3, is_causal=True, **test_ring.PER_HEAD)
-    attention = test_ring.over_mesh(test_ring.mesh_of(ring=2))
-    assert_accurate(problem, test_ring.run(problem, attention))
+    problem = rings.problem_of(12, query_offset=-3, is_causal=True, **rings.PER_HEAD)
+    attention = rings.over_mesh(rings.mesh_of(ring=2))
+    assert_accurate(problem, rings.run(problem, attention))

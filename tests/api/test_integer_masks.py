@@ -10,7 +10,7 @@ from accuracy import assert_accurate, assert_same_bits, make_step
 from caches import run_paged
 from compiling import quick_jit
 from reference import random_array, random_problem
-from test_errors import trace
+from refusals import trace
 
 from jaxflash import _values, masks
 

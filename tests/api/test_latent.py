@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 import quantizing
 from accuracy import assert_accurate
-from caches import paginate, run_paged
+from caches import paginate, ragged_problem, run_paged
 from kernel_choice import chosen_kernels
 from reference import random_array
-from test_paged import problem_of
-from test_token_scales import FP8, assert_is_over_restored_tokens
 
 
 def latent_problem(query_lengths, key_lengths, heads, head_size=576, **options):
     """Its keys grow towards the first, which is the order in which a GPU takes them."""
-    problem = problem_of(
+    problem = ragged_problem(
         query_lengths, key_lengths, heads, head_size, key_heads=1, value_size=512, **options
     )
     sizes = np.geomspace(6, 0.1, max(key_lengths))[:, None, None]
@@ -29,7 +27,7 @@ def run_latent(problem, page_size, is_ragged=False, **changes):
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_values_may_be_the_first_channels_of_the_keys(backend, implementation):
-    problem = problem_of(
+    problem = ragged_problem(
         [2, 1], [150, 65], 16, 576, key_heads=1, value_size=512, implementation=implementation
     )
     problem = replace(problem, value=problem.key[..., :512], is_causal=True)
@@ -52,7 +50,7 @@ def test_values_may_be_the_first_channels_of_the_keys(backend, implementation):
 def test_latent_tiles_whose_largest_scores_keep_rising(backend, sizes, heads, page_size, options):
     """A GPU's two groups take alternate tiles of 64, from the last, and share one maximum."""
     lengths = [2 if heads > 64 else 30, 1, 2, 1, 1], [330, 64, 129, 0, 250]
-    problem = problem_of(*lengths, heads, sizes[0], key_heads=1, value_size=sizes[1], **options)
+    problem = ragged_problem(*lengths, heads, sizes[0], key_heads=1, value_size=sizes[1], **options)
     key = (problem.key * np.geomspace(9, 0.1, 330)[:, None, None]).astype(problem.key.dtype)
     problem = replace(problem, key=key, value=key[..., : sizes[1]])
     assert_accurate(
@@ -84,11 +82,11 @@ def test_packed_queries_that_average_16_rows(backend):
 
 @pytest.mark.parametrize("heads", [16, 20])
 @pytest.mark.parametrize(
-    ("stored", "dtype"), [("int8", "bfloat16"), (FP8, "bfloat16"), ("int8", "float16")]
+    ("stored", "dtype"), [("int8", "bfloat16"), ("float8_e4m3fn", "bfloat16"), ("int8", "float16")]
 )
 def test_tokens_with_scales(backend, stored, dtype, heads):
     problem = latent_problem([1, 1, 1], [700, 33, 190], heads, dtype=dtype)
-    assert_is_over_restored_tokens(problem, stored, 16, is_latent=True, is_ragged=False)
+    quantizing.assert_is_over_restored_tokens(problem, stored, 16, is_latent=True, is_ragged=False)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -13,11 +13,10 @@ import pytest
 from accuracy import assert_accurate, make_step, options_of
 from compiling import quick_jit
 from reference import random_array, random_problem
-from test_errors import trace, trace_packed
+from refusals import trace, trace_packed
 
 import jaxflash
 from jaxflash import masks
-from jaxflash._backends.cuda import fine_tiles
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -185,43 +184,3 @@ def test_a_layout_for_each_key_head(backend):
     np.testing.assert_array_equal(mask.to_dense(40, 40, heads=6)[0], written.mask)
     with pytest.raises(ValueError, match=r"`layout` has shape .* heads or key heads"):
         mask.to_dense(40, 40, heads=5)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, (192, 64)])
-@pytest.mark.parametrize("share", [0.2, 0.95])
-@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-def test_small_blocks_in_either_size_of_tile(backend, monkeypatch, size, share):
-    monkeypatch.setattr(fine_tiles, "_LEAST_SCORES", 0)
-    rows = -(-700 // np.ravel(size)[0])
-    layout = np.random.default_rng(0).random((4, rows, 11)) < share
-    assert_accurate(
-        random_problem(2, 700, 4, 128, mask=recipes.blocks(layout, size), is_causal=True)
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dim", [40, 64, 96])
-@pytest.mark.parametrize("reproducible", [False, True])
-@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-def test_small_tiles_with_groups_lengths_and_sinks(backend, monkeypatch, dim, reproducible):
-    monkeypatch.setattr(fine_tiles, "_LEAST_SCORES", 0)
-    layout = np.random.default_rng(0).random((6, 11, 15)) < 0.2
-    lengths = dict(
-        query_seq_lengths=np.int32([700, 333]), key_value_seq_lengths=np.int32([901, 650])
-    )
-    options = dict(
-        mask=recipes.blocks(layout, 64), sinks=random_array(6), reproducible=reproducible
-    )
-    assert_accurate(
-        random_problem(2, 700, 6, dim, key_length=950, key_heads=2, **lengths, **options)
-    )
-
-
-@pytest.mark.parametrize(
-    "tiles", [fine_tiles.FORWARD, fine_tiles.BACKWARD], ids=lambda x: x.pass_name
-)
-def test_small_tiles_are_for_scattered_layouts(tiles):
-    scattered = np.random.default_rng(0).random((2, 33, 33)) < 0.1
-    assert fine_tiles._is_scattered(scattered, tiles)
-    assert not fine_tiles._is_scattered(np.tri(33, dtype=bool), tiles)

@@ -12,7 +12,7 @@ from caches import run_traced
 from compiling import quick_jit
 from jax import P
 from reference import random_array
-from test_errors import assert_rejected
+from refusals import assert_rejected
 
 import jaxflash
 from jaxflash import masks

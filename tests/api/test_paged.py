@@ -10,30 +10,16 @@ import meshes
 import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_same_bits
-from caches import paginate, run_paged, run_traced
+from caches import paginate, ragged_problem, run_paged, run_traced
 from compiling import quick_jit
 from jax import P
-from reference import random_array, random_problem
+from reference import random_array
 
 import jaxflash
 
 on_both_routes = pytest.mark.parametrize("implementation", [None, "xla"])
 
 attend = quick_jit(jaxflash.paged_attention, static_argnames=("reproducible", "implementation"))
-
-
-def problem_of(query_lengths, key_lengths, heads=4, head_size=32, **options):
-    options = {"key_heads": 2, "query_offset": "end"} | options
-    return random_problem(
-        len(key_lengths),
-        max(query_lengths),
-        heads,
-        head_size,
-        key_length=max(key_lengths),
-        query_seq_lengths=np.int32(query_lengths),
-        key_value_seq_lengths=np.int32(key_lengths),
-        **options,
-    )
 
 
 @pytest.mark.parametrize(
@@ -49,7 +35,7 @@ def problem_of(query_lengths, key_lengths, heads=4, head_size=32, **options):
 )
 def test_shuffled_and_shared_pages(backend, page_size, dtype, implementation):
     lengths = [300, 280, 129, 0]
-    problem = problem_of(
+    problem = ragged_problem(
         [3, 3, 1, 2], lengths, dtype=dtype, is_causal=True, implementation=implementation
     )
     for x in (problem.key, problem.value):
@@ -80,7 +66,9 @@ OPTIONS = {
 )
 def test_one_call_mixes_prefill_speculation_and_decoding(backend, options, implementation):
     lengths = [70, 33, 0, 4, 1], [70, 200, 9, 131, 150]
-    problem = problem_of(*lengths, value_size=24, implementation=implementation, **OPTIONS[options])
+    problem = ragged_problem(
+        *lengths, value_size=24, implementation=implementation, **OPTIONS[options]
+    )
     assert_accurate(problem, run_paged(problem, 16, is_ragged=True))
 
 
@@ -96,7 +84,7 @@ def test_one_call_mixes_prefill_speculation_and_decoding(backend, options, imple
 )
 def test_other_sizes_and_dtypes(backend, dtype, precision, head_size, page_size):
     options = dict(dtype=dtype, precision=precision, is_causal=True)
-    problem = problem_of([45, 1], [300, 530], 6, head_size, **options)
+    problem = ragged_problem([45, 1], [300, 530], 6, head_size, **options)
     assert_accurate(problem, run_paged(problem, page_size, is_ragged=True))
 
 
@@ -123,7 +111,7 @@ def over_all_keys(problem, among_new, size, cached=0):
 )
 def test_an_array_masks_only_the_new_tokens(backend, shape, is_ragged, implementation):
     tree = random_array(*shape) > 0
-    problem = problem_of(
+    problem = ragged_problem(
         [40, 7, 1, 9], [150, 131, 1, 5], local_window_size=(99, 30), implementation=implementation
     )
     problem = replace(problem, mask=over_all_keys(problem, tree, max(shape[-2:])))
@@ -142,20 +130,20 @@ def test_an_array_masks_only_the_new_tokens(backend, shape, is_ragged, implement
 def test_more_columns_cover_drafts_that_are_cached(backend, shape, is_ragged, implementation):
     """One sequence has fewer cached tokens than that, and one more new tokens than 3."""
     tree, size = random_array(*shape) > 0, shape[-2] if is_ragged else 9
-    problem = problem_of([9, 2, 1, 3], [150, 131, 3, 64], implementation=implementation)
+    problem = ragged_problem([9, 2, 1, 3], [150, 131, 3, 64], implementation=implementation)
     problem = replace(problem, mask=over_all_keys(problem, tree, size, shape[-1] - size))
     assert_accurate(problem, run_paged(problem, 16, is_ragged, mask=tree))
 
 
 def test_an_array_combines_with_position_masks(backend):
-    tree, problem = random_array(6, 6) > 0, problem_of([6, 6], [40, 6])
+    tree, problem = random_array(6, 6) > 0, ragged_problem([6, 6], [40, 6])
     dense = mask_recipes.array(over_all_keys(problem, tree, 6))
     problem = replace(problem, mask=dense | mask_recipes.window(0, 0))
     assert_accurate(problem, run_paged(problem, 16, mask=tree | jaxflash.masks.window(0, 0)))
 
 
 def test_the_complement_of_an_array_shows_no_older_key(backend):
-    tree, problem = random_array(6, 6) > 0, problem_of([6, 6], [40, 6])
+    tree, problem = random_array(6, 6) > 0, ragged_problem([6, 6], [40, 6])
     dense = mask_recipes.array(over_all_keys(problem, tree, 6))
     problem = replace(problem, mask=~(dense & mask_recipes.chunks(8)))
     assert_accurate(problem, run_paged(problem, 16, mask=~(tree & jaxflash.masks.chunks(8))))
@@ -163,7 +151,7 @@ def test_the_complement_of_an_array_shows_no_older_key(backend):
 
 @on_both_routes
 def test_unused_slots_have_no_effect(backend, implementation):
-    problem = problem_of([1] * 4, [1, 13, 64, 97], 8, 64)
+    problem = ragged_problem([1] * 4, [1, 13, 64, 97], 8, 64)
     clean, *dirty = (
         attend(**paginate(problem, 16, filler), implementation=implementation)
         for filler in (0, np.nan, np.inf)
@@ -177,7 +165,7 @@ def test_sequences_that_repeat_pages_may_be_longer_than_the_cache(backend, imple
     key, value = random_array(2, 3, 5, 2, 32, dtype=jnp.bfloat16)
     table, lengths = np.random.default_rng(0).integers(3, size=(3, 40)), np.array([200, 0, 131])
     tokens = (x[table].reshape(3, 200, 2, 32) for x in (key, value))
-    problem = replace(problem_of([1] * 3, lengths), key=next(tokens), value=next(tokens))
+    problem = replace(ragged_problem([1] * 3, lengths), key=next(tokens), value=next(tokens))
     table[1], table[2, 27:] = -(2**62), 2**32 + 1
     out = jaxflash.paged_attention(
         problem.query, key, value, table, lengths, implementation=implementation
@@ -207,7 +195,7 @@ def test_a_request_does_not_depend_on_its_batch_mates(backend):
 
 @pytest.mark.parametrize("queries", [1, 3, 40])
 def test_nor_on_their_queries_or_the_width_of_the_table(backend, queries):
-    problem = problem_of(
+    problem = ragged_problem(
         [50, queries, 2], [3000, 1500, 7], 8, 64, is_causal=True, reproducible=True
     )
     arguments = paginate(problem, 16)
@@ -269,7 +257,7 @@ def test_no_sequences(on_cpu):
 def test_vmap(backend, mapped, implementation):
     if implementation and backend == "gpu":
         pytest.skip("there, XLA's own products round differently with a batch")
-    arguments = paginate(problem_of([1] * 4, [1, 13, 64, 97], 8, 64), 16, filler=0)
+    arguments = paginate(ragged_problem([1] * 4, [1, 13, 64, 97], 8, 64), 16, filler=0)
     given = arguments | {"implementation": implementation}
 
     def step(item):
@@ -302,7 +290,7 @@ SPECS = {
     ],
 )
 def test_batch_and_heads_shard(on_cpu, kind, shape, key_heads, is_manual):
-    arguments = paginate(problem_of([2] * 4, [2, 13, 64, 97], 8, key_heads=key_heads), 16)
+    arguments = paginate(ragged_problem([2] * 4, [2, 13, 64, 97], 8, key_heads=key_heads), 16)
     arguments["mask"] = random_array(4, 1, 2, 2) > 0
     specs, options = SPECS, {"is_causal": True}
     if key_heads == 1:

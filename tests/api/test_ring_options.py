@@ -13,7 +13,7 @@ from accuracy import assert_accurate
 from calls import equations, training_calls
 from compiling import quick_jit
 from reference import random_array, random_problem
-from test_ring import documents, loops, mesh_of, over_mesh, problem_of, run, run_mapped
+from rings import documents, loops, mesh_of, over_mesh, problem_of, run, run_mapped
 
 import jaxflash
 from jaxflash import masks

@@ -11,7 +11,7 @@ from accuracy import ARRAYS, assert_accurate, assert_same_bits
 from checkout import ROOT
 from compiling import quick_jit
 from reference import random_array
-from test_ring import mesh_of, over_mesh, problem_of, run, step_of
+from rings import mesh_of, over_mesh, problem_of, run, step_of
 
 from examples import long_context
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_errors import array, assert_rejected, integers, trace_call
+from refusals import array, assert_rejected, integers, trace_call
 
 import jaxflash
 from jaxflash import Quantized, masks

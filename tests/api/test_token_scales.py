@@ -1,52 +1,19 @@
 """8-bit caches from `empty_pages`, in which each token's head has its own scale."""
 
-from dataclasses import replace
-
 import accuracy
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from caches import paginate, run_paged
+from caches import ragged_problem
 from compiling import quick_jit
-from quantizing import restored
-from reference import exact_attention, random_array
-from test_paged import problem_of
+from quantizing import assert_is_over_restored_tokens, filled, restored
+from reference import random_array
 
 import jaxflash
 
 FP8 = "float8_e4m3fn"
 in_both_formats = pytest.mark.parametrize("stored", ["int8", FP8])
-
-
-def filled(stored, tokens):
-    """A cache whose pages are the first axis of `tokens`."""
-    write = quick_jit(jaxflash.write_pages)
-    empty = jaxflash.empty_pages(tokens.shape, stored)
-    return jax.device_get(write(empty, tokens, np.arange(len(tokens))[:, None], 0))
-
-
-def assert_is_over_restored_tokens(problem, stored, page_size, is_latent=False, is_ragged=True):
-    """Unused slots have NaN scales. The tokens differ in size, and one channel is an outlier."""
-    dtype = problem.query.dtype
-    sizes = np.exp(random_array(*problem.key.shape[:3], 1) / 2).astype(np.float32)
-    key, value = problem.key * sizes, problem.value * sizes[::-1]
-    key[..., 3] += 6
-    value = key[..., :512] if is_latent else value
-    pages = paginate(replace(problem, key=key, value=value), page_size)
-    given = {name: filled(stored, pages[name]) for name in ("key_pages", "value_pages")}
-    given |= dict(value_pages=None, value_dim=512) if is_latent else {}
-    out = run_paged(problem, page_size, is_ragged, page_table=pages["page_table"], **given)[
-        "output"
-    ]
-
-    key, value = (restored(filled(stored, x)) for x in (key, value))
-    value = key[..., :512] if is_latent else value
-    exact = exact_attention(replace(problem, key=key, value=value))
-    rounded = replace(problem, key=key.astype(dtype), value=value.astype(dtype))
-    unit = max(accuracy.rounding_unit(dtype), accuracy.product_unit(problem))
-    baseline = accuracy.run_baseline(rounded)["output"]
-    assert not accuracy.violation(out, exact["output"], baseline, unit)
 
 
 def half_steps(stored, tokens):
@@ -94,7 +61,7 @@ def test_attention_is_that_over_the_restored_tokens(
     backend, stored, dtype, head_size, page_size, options
 ):
     lengths = [70, 1, 0, 4], [70, 300, 9, 131]
-    problem = problem_of(*lengths, head_size=head_size, dtype=dtype, is_causal=True, **options)
+    problem = ragged_problem(*lengths, head_size=head_size, dtype=dtype, is_causal=True, **options)
     assert_is_over_restored_tokens(problem, stored, page_size, is_latent=head_size == 576)
 
 
@@ -108,7 +75,7 @@ def test_attention_is_that_over_the_restored_tokens(
 def test_a_long_prefill(backend, stored, dtype, sizes, page_size, options):
     """A GPU first widens the tokens that it reads, into arrays of its own."""
     lengths = [260, 1, 0, 200], [700, 300, 9, 200]
-    problem = problem_of(*lengths, 8, sizes[0], value_size=sizes[1], dtype=dtype, **options)
+    problem = ragged_problem(*lengths, 8, sizes[0], value_size=sizes[1], dtype=dtype, **options)
     assert_is_over_restored_tokens(problem, stored, page_size, is_ragged=False)
 
 

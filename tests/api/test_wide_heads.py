@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import test_ring
+import rings
 from accuracy import assert_accurate, assert_same_bits, run_jaxflash
 from caches import run_paged
 from kernel_choice import chosen_kernels
@@ -125,4 +125,4 @@ def test_tiles_of_keys_whose_scores_lie_far_apart(dtype):
 
 def test_a_ring(on_cpu):
     problem = problem_of(640, 1024)
-    assert_accurate(problem, test_ring.run(problem, test_ring.over_mesh(test_ring.mesh_of(ring=2))))
+    assert_accurate(problem, rings.run(problem, rings.over_mesh(rings.mesh_of(ring=2))))

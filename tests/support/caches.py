@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from accuracy import options_of
 from compiling import quick_jit
+from reference import random_problem
 
 import jaxflash
 
@@ -12,6 +13,20 @@ _NOT_PAGED = (
     *("bias", "segment_ids", "layout", "key_value_seq_lengths"),
     *("dropout_rate", "dropout_rng", "dropout_broadcast"),
 )
+
+
+def ragged_problem(query_lengths, key_lengths, heads=4, head_size=32, **options):
+    options = {"key_heads": 2, "query_offset": "end"} | options
+    return random_problem(
+        len(key_lengths),
+        max(query_lengths),
+        heads,
+        head_size,
+        key_length=max(key_lengths),
+        query_seq_lengths=np.int32(query_lengths),
+        key_value_seq_lengths=np.int32(key_lengths),
+        **options,
+    )
 
 
 def paginate(problem, page_size, filler=np.nan):
