@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_same_bits, make_step, run_jaxflash
-from compiling import quick_jit
+from compiling import default_platform, quick_jit
 from offsets import CASES, DOCUMENT, KINDS, assert_true_dq, dq_violation, problem_of, with_offsets
 
 import jaxflash
@@ -16,17 +16,21 @@ import jaxflash
 DTYPES = "bfloat16", "float16"
 
 
-def dq_of(attention, problem):
-    def attend(query, key, value):
-        return attention(query, key, value, is_causal=problem.is_causal)
+@functools.cache
+def dq_step(attention, is_causal, platform):
+    """Many cases share a program. `quick_jit` depends on the platform."""
+    attend = functools.partial(attention, is_causal=is_causal)
+    return quick_jit(lambda x, d_output: jax.vjp(attend, *x)[1](d_output)[0])
 
-    pull_back = quick_jit(lambda x, d_output: jax.vjp(attend, *x)[1](d_output)[0])
-    return pull_back((problem.query, problem.key, problem.value), problem.d_output)
+
+def dq_of(attention, problem):
+    step = dq_step(attention, problem.is_causal, default_platform())
+    return step((problem.query, problem.key, problem.value), problem.d_output)
 
 
 def jax_nn_dq(problem):
     """XLA on a CPU has no float16 products, so there the model of its roundings stands in."""
-    if problem.query.dtype == np.float16 and jax.config.jax_default_device.platform == "cpu":
+    if problem.query.dtype == np.float16 and default_platform() == "cpu":
         return None
     return dq_of(jax.nn.dot_product_attention, problem)
 

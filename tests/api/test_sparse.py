@@ -212,10 +212,11 @@ def test_an_index_past_the_keys_spoils_only_its_rows(backend, name, route):
     problem, lists, block, _ = build(name)
     wrong = lists.copy()
     wrong[0, 5, 1, 0], wrong[0, 99, 0, 2] = -(-problem.key.shape[1] // block), 2**31 - 1
+    step, arguments = sparse_step(problem, lists, block)
     with forced(route):
-        clean, found = (run_sparse(problem, x, block)["output"] for x in (lists, wrong))
+        run = quick_jit(step)
+        clean, found = (np.array(run(arguments | {"indices": x})["output"]) for x in (lists, wrong))
     group = problem.query.shape[2] // 2
-    clean = clean.copy()
     clean[0, 5, group:] = clean[0, 99, :group] = np.nan
     np.testing.assert_array_equal(found.astype(np.float32), clean.astype(np.float32))
 

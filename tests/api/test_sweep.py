@@ -190,15 +190,15 @@ def test_float64_variants(on_cpu, variant):
 )
 def test_more_tiles_than_a_gpu_has_multiprocessors(backend, variant):
     """Each block of a persistent kernel takes several tiles here, some of them with no keys."""
-    batch = 7
+    batch, heads = 7, 20 if backend == "gpu" else 4
     usual = variant.sizes[0] ** -0.5
     problem = problem_for(
         variant,
         batch=batch,
         query_length=200,
         key_length=200,
-        heads=20,
-        key_heads=10 if variant.any_scale else 20,
+        heads=heads,
+        key_heads=heads // 2 if variant.any_scale else heads,
         is_causal=True,
         scale=np.asarray(usual, np.float32) if variant.any_scale else None,
         query_offset=np.linspace(-200, 120, batch).astype(np.int32),

@@ -34,6 +34,12 @@ def hopper(monkeypatch):
     monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """For programs that are only read."""
+    monkeypatch.setattr(build, "cubin", lambda *_: b"")
+
+
 def lower(query, key=None, dtype=jnp.bfloat16, train=False, **options):
     def forward(*operands):
         return jaxflash.dot_product_attention(*operands, **options)
@@ -55,23 +61,21 @@ def scratch_bytes(text):
     return sum(4 * math.prod(map(int, dims.split("x"))) for dims, t in types if t.endswith("32"))
 
 
-def test_a_training_step_is_two_calls_and_moves_no_data():
+def test_a_training_step_is_two_calls_and_moves_no_data(no_compiler):
     for layout in ("BTNH", "BNTH"):
         text = lower((2, 256, 256, 64), train=True, is_causal=True, layout=layout)
         assert text.count("custom_call @jaxflash_cuda_launch") == 2
         assert not re.search(r"stablehlo\.(?!custom_call|reshape).*xbf16>", text)
 
 
-def test_scratch_is_one_float32_copy_of_the_query_and_row_statistics():
+def test_scratch_is_one_float32_copy_of_the_query_and_row_statistics(no_compiler):
     shape = (4, 4096, 32, 64)
     rows = math.prod(shape[:-1])
     text = lower(shape, (4, 4096, 8, 64), train=True, is_causal=True)
     assert 4 * 64 * rows <= scratch_bytes(text) <= (4 * 64 + 16) * rows
 
 
-def test_a_kernel_starts_early_unless_it_follows_a_fill(monkeypatch):
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")
-
+def test_a_kernel_starts_early_unless_it_follows_a_fill(no_compiler):
     def launches(fills):
         launches = LaunchList(BufferType((4,), np.dtype(np.uint32), None, ()), starts_early=True)
         launches.launch(TINY_KERNEL, 1, {})

@@ -1,6 +1,7 @@
 """Imports run one way between layers, never in a circle, and into no private part of JAX."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -41,6 +42,7 @@ def imported_names(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+@functools.cache
 def python_graph():
     """Modules are tuples of names."""
     paths = {x.relative_to(PACKAGE).with_suffix("").parts: x for x in PACKAGE.rglob("*.py")}
