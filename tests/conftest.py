@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import gc
 import os
 import sys
 import zlib
@@ -65,6 +66,14 @@ def pytest_collection_modifyitems(config, items):
 
     if config.option.markexpr == "gpu" and hasattr(config, "workerinput"):
         items.sort(key=place)
+
+
+def pytest_collection_finish():
+    # Tracing makes so many objects that the collector would take a twentieth of the time. On a GPU
+    # it keeps its pace, since garbage may hold the memory that the workers share.
+    if not has_gpu():
+        gc.freeze()
+        gc.set_threshold(10_000)
 
 
 def pytest_runtest_setup(item):
