@@ -170,6 +170,7 @@ def test_forward_mode_needs_no_flag(framework):
 
     before = tangent()
     jaxflash.install()
+    assert is_fused(apply, weights, X)
     assert_same(tangent(), before)
 
 
