@@ -1,3 +1,5 @@
+"""The cache of compiled kernels on disk: damage, races, eviction and permissions."""
+
 import errno
 import hashlib
 import logging

@@ -157,16 +157,10 @@ def every_transform(f, probes):
 
 
 @pytest.mark.parametrize(
-    ("make", "dtype"),
-    [
-        (with_moving_offsets, "bfloat16"),
-        (with_drifting_offsets, "bfloat16"),
-        (with_far_weight, "bfloat16"),
-        (with_far_keys, "bfloat16"),
-    ],
+    "make", [with_moving_offsets, with_drifting_offsets, with_far_weight, with_far_keys]
 )
-def test_what_trained_models_give(fused, make, dtype):
-    problem, probes = make(dtype)
+def test_what_trained_models_give(fused, make):
+    problem, probes = make("bfloat16")
     results = run(every_transform, ours(problem, forward_mode=True), probes)
     exact = run_exactly(every_transform, problem, probes)
     assert_within_rule(problem, results, exact, run(every_transform, jax_nn, probes))

@@ -148,9 +148,7 @@ if __name__ == "__main__":
     os.environ.update(JAXFLASH_ARCH="sm_90a", JAXFLASH_NVRTC=str(compiler))
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update(
-        "jax_traceback_in_locations_limit", 0
-    )  # or programs hold this machine's paths
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # or programs hold local paths
     with zipfile.ZipFile(sys.argv[1], "x", zipfile.ZIP_LZMA) as archive:
         store_programs(archive)
         store_objects(archive)
