@@ -22,6 +22,8 @@ from jaxflash._spec.sequences import Sequence
 from jaxflash._spec.spec import Spec
 from jaxflash._values import describe, with_rank
 
+_SAMPLE = 1024  # tokens, roughly
+
 
 class Removed(NamedTuple):
     """What the kernel's results lack. Each broadcasts to (batch, length, heads, value dim)."""
@@ -58,26 +60,28 @@ def quantize(operands: Operands, spec: Spec, mask: Mask | None) -> tuple[Operand
     sides = operands.sides
     query, key, value = (_length_first(x, spec).astype(jnp.float32) for x in operands[:3])
     sequence = Sequence.of(sides.sequences[:, 0, 0, 0])
-    is_query = live.tokens(sides.live_queries, sequence.query_length, query.shape[1])
-    is_key = live.tokens(sides.live_keys, sequence.key_length, key.shape[1])
-    is_query, is_key = is_query & _is_shown(mask, across=3), is_key & _is_shown(mask, across=2)
+    is_query = is_key = None
+    if spec.is_ragged or spec.is_banded or spec.pattern:
+        is_query = live.tokens(sides.live_queries, sequence.query_length, query.shape[1])
+        is_key = live.tokens(sides.live_keys, sequence.key_length, key.shape[1])
+        is_query, is_key = is_query & _is_shown(mask, across=3), is_key & _is_shown(mask, across=2)
 
     def for_queries(x: jax.Array) -> jax.Array:
         return jnp.repeat(x, query.shape[2] // x.shape[2], 2)
 
-    query = _only(query, is_query)
-    (key, key_mean, _), (value, value_mean, value_spread) = (
-        _centred(x, is_key) for x in (key, value)
+    key_mean, value_mean = _mean(key, is_key), _mean(value, is_key)
+    key, value = _only(key - key_mean, is_key), _only(value - value_mean, is_key)
+    live_query, scale = _only(query, is_query), _length_first_side(sides.scale)
+    score_shift = scale * (live_query * for_queries(key_mean)).sum(-1, keepdims=True)
+    query_spread, key_spread = _largest(live_query), _largest(key)
+    query_factor, key_factor = _balance(
+        _size(query, is_query, query_spread), _size(key, is_key, key_spread)
     )
-    scale = _length_first_side(sides.scale)
-    score_shift = scale * (query * for_queries(key_mean)).sum(-1, keepdims=True)
-    query_factor, key_factor = _balance(query, key)
-    query, key = query * for_queries(query_factor), key * key_factor
-    (query, query_scale), (key, key_scale) = (
-        _rounded(x, abs(_finite(x)).max((1, 3), keepdims=True, initial=0))
-        for x in map(_rotated, (query, key))
-    )
-    value, value_scale = _rounded(value, value_spread)
+    query_factor = for_queries(query_factor)
+    query, key = _rotated_by_head(query, query_factor), _rotated(key * key_factor)
+    query, query_scale = _rounded(_only(query, is_query), _bound(query_spread * query_factor))
+    key, key_scale = _rounded(key, _bound(key_spread * key_factor))
+    value, value_scale = _rounded(value, _largest(value))
     scale = (scale * query_scale * for_queries(key_scale)).swapaxes(1, 2)[:, None]
 
     sinks, spec = None, replace(spec, highest_precision=False)
@@ -129,53 +133,76 @@ def _used(x: jax.Array, is_live: jax.Array) -> jax.Array:
     return (is_live.any(0, keepdims=True) if len(x) == 1 else is_live)[..., None, None]
 
 
-def _only(x: jax.Array, is_live: jax.Array) -> jax.Array:
-    return jnp.where(_used(x, is_live), x, 0)
+def _only(x: jax.Array, is_live: jax.Array | None) -> jax.Array:
+    return x if is_live is None else jnp.where(_used(x, is_live), x, 0)
 
 
 def _finite(x: jax.Array) -> jax.Array:
+    """The rest stays out of the statistics, and so spoils only the queries that see it."""
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _centred(x: jax.Array, is_live: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """With its mean and its largest distance from that, which one pass finds together.
-
-    What is not finite stays out of both, and so spoils only the queries that see it.
-    """
-    is_used = _used(x, is_live)
-    share = 1 / jnp.maximum(is_used.sum(1, keepdims=True, dtype=jnp.float32), 1)
-    counts = is_used & jnp.isfinite(x)
-    mean = (jnp.where(counts, x, 0) * share).sum(1, keepdims=True)
-    most, minus_least = (y.max(1, keepdims=True, initial=-np.inf, where=counts) for y in (x, -x))
-    return _only(x - mean, is_live), mean, jnp.maximum(most - mean, minus_least + mean).clip(0)
+def _mean(x: jax.Array, is_live: jax.Array | None) -> jax.Array:
+    """Only roughly, which is enough: where all tokens are live, of a sample."""
+    if is_live is None:
+        step = x.shape[1] // _SAMPLE | 1
+        x = x[:, step // 2 :: step]  # the first token is often a sink, and far from the rest
+        return (_finite(x) * (1 / max(x.shape[1], 1))).sum(1, keepdims=True)
+    tokens = _used(x, is_live).sum(1, keepdims=True, dtype=jnp.float32)
+    return (_finite(_only(x, is_live)) * (1 / jnp.maximum(tokens, 1))).sum(1, keepdims=True)
 
 
-def _balance(query: jax.Array, key: jax.Array) -> list[jax.Array]:
+def _largest(x: jax.Array) -> jax.Array:
+    return abs(_finite(x)).max(1, keepdims=True, initial=0)
+
+
+def _size(x: jax.Array, is_live: jax.Array | None, largest: jax.Array) -> jax.Array:
+    """A channel's mean magnitude, which is at least the share of its largest."""
+    return jnp.maximum(_mean(abs(x), is_live), largest * (1 / max(x.shape[1], 1)))
+
+
+def _balance(query_size: jax.Array, key_size: jax.Array) -> list[jax.Array]:
     """A factor for each, by the keys' example, head and channel, that gives both the same size.
 
     A channel that is 0 in one adds to no score. Both lose it, or it would be rotated into the rest.
     """
-
-    def root_of_size(x: jax.Array) -> jax.Array:
-        sizes = (abs(_finite(x)) * (1 / max(x.shape[1], 1))).sum(1)
-        sizes = sizes.reshape(len(x), key.shape[2], x.shape[2] // key.shape[2], x.shape[3])
-        return jnp.sqrt(sizes.max((0, 2) if len(key) == 1 else 2, keepdims=True, initial=0))
-
-    roots = [root_of_size(x).swapaxes(1, 2) for x in (query, key)]
+    examples, _, heads, channels = key_size.shape
+    grouped = query_size.reshape(len(query_size), heads, query_size.shape[2] // heads, channels)
+    query_size = grouped.max((0, 2) if examples == 1 else 2, keepdims=True, initial=0)
+    roots = jnp.sqrt(query_size.swapaxes(1, 2)), jnp.sqrt(key_size)
     return [other / jnp.where(own > 0, own, np.inf) for own, other in (roots, roots[::-1])]
 
 
-def _rotated(x: jax.Array) -> jax.Array:
-    """By Hartley's transform, which unlike Hadamard's exists at every size. Mixed signs keep it
-    from gathering a smooth vector into one channel."""
-    size = x.shape[-1]
+def _rotation(size: int) -> np.ndarray:
+    """Hartley's transform, which unlike Hadamard's exists at every size. Mixed signs keep it from
+    gathering a smooth vector into one channel."""
     angles = 2 * np.pi / size * np.outer(*[np.arange(size)] * 2)
     signs = np.random.RandomState(0).choice([-1, 1], (size, 1))
-    matrix = signs * (np.cos(angles) + np.sin(angles)) / np.sqrt(size)
-    return (x.astype(jnp.bfloat16) @ matrix.astype(jnp.bfloat16)).astype(jnp.float32)
+    return (signs * (np.cos(angles) + np.sin(angles)) / np.sqrt(size)).astype(np.float32)
+
+
+def _rotated(x: jax.Array) -> jax.Array:
+    matrix = _rotation(x.shape[-1]).astype(jnp.bfloat16)
+    return (x.astype(jnp.bfloat16) @ matrix).astype(jnp.float32)
+
+
+def _rotated_by_head(x: jax.Array, factors: jax.Array) -> jax.Array:
+    """`_rotated(x * factors)`, with one pass fewer."""
+    matrices = factors[:, 0, :, :, None] * _rotation(x.shape[-1])[None, None]
+    matrices = jnp.broadcast_to(matrices, (len(x), *matrices.shape[1:]))
+    axes = ((3,), (2,)), ((0, 2), (0, 1))
+    rotated = jax.lax.dot_general(x.astype(jnp.bfloat16), matrices.astype(jnp.bfloat16), axes)
+    return rotated.swapaxes(1, 2).astype(jnp.float32)
+
+
+def _bound(spreads: jax.Array) -> jax.Array:
+    """On the elements of rotated vectors. FP8 has enough range that a tight one, which would take
+    a pass, gains nothing."""
+    largest = quantizing.fitting_scale(spreads.max(-1, keepdims=True), 1)
+    return largest * jnp.linalg.norm(spreads / largest, axis=-1, keepdims=True)
 
 
 def _rounded(x: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An infinity becomes NaN, and does not saturate."""
+    """An infinity becomes NaN."""
     scale = quantizing.fitting_scale(largest)
-    return quantizing.to_fp8(jnp.where(jnp.isfinite(x), x * (1 / scale), np.nan), 1), scale
+    return (x * (1 / scale)).astype(jnp.float8_e4m3fn), scale

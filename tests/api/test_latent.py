@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import quantizing
@@ -9,6 +10,8 @@ from accuracy import assert_accurate
 from caches import paginate, ragged_problem, run_paged
 from kernel_choice import chosen_kernels
 from reference import random_array
+
+import jaxflash
 
 
 def latent_problem(query_lengths, key_lengths, heads, head_size=576, **options):
@@ -48,8 +51,8 @@ def test_values_may_be_the_first_channels_of_the_keys(backend, implementation):
     ],
 )
 def test_latent_tiles_whose_largest_scores_keep_rising(backend, sizes, heads, page_size, options):
-    """A GPU's two groups take alternate tiles of 64, from the last, and share one maximum."""
-    lengths = [2 if heads > 64 else 30, 1, 2, 1, 1], [330, 64, 129, 0, 250]
+    """Hopper takes tiles of 48 from the last. The group that scores them holds no output."""
+    lengths = [2 if heads > 64 else 30, 1, 2, 1, 1], [330, 48, 97, 0, 250]
     problem = ragged_problem(*lengths, heads, sizes[0], key_heads=1, value_size=sizes[1], **options)
     key = (problem.key * np.geomspace(9, 0.1, 330)[:, None, None]).astype(problem.key.dtype)
     problem = replace(problem, key=key, value=key[..., : sizes[1]])
@@ -87,6 +90,29 @@ def test_packed_queries_that_average_16_rows(backend):
 def test_tokens_with_scales(backend, stored, dtype, heads):
     problem = latent_problem([1, 1, 1], [700, 33, 190], heads, dtype=dtype)
     quantizing.assert_is_over_restored_tokens(problem, stored, 16, is_latent=True, is_ragged=False)
+
+
+@pytest.mark.parametrize("size", [2.0**-70, 2.0**70])
+@pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
+def test_queries_beyond_float16s_range_over_8_bit_keys(backend, stored, size):
+    """A GPU scores them in float16. One channel is far larger than the rest, in every other row."""
+    problem = latent_problem([1, 1], [100, 33], 16, scale=np.float32(0.04 / size))
+    query = problem.query.astype(np.float32) * size
+    query[..., ::2, 7] *= 100
+    problem = replace(problem, query=query.astype(problem.query.dtype))
+    quantizing.assert_is_over_restored_tokens(problem, stored, 16, is_latent=True, is_ragged=False)
+
+
+@pytest.mark.parametrize("heads", [16, 20])
+@pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
+def test_every_8_bit_number_is_read_exactly(backend, stored, heads):
+    channels = np.arange(576).reshape(1, 1, 1, -1)
+    numbers = (channels + channels // 256).astype(np.uint8).view(jnp.dtype(stored))  # in both bytes
+    numbers = np.where(np.isnan(numbers.astype(np.float32)), numbers[..., :1], numbers)
+    pages = jaxflash.Quantized(numbers, np.full((1, 1, 1, 1), 4, np.float32))
+    query = np.zeros((1, 1, heads, 576), jnp.bfloat16)
+    out = jaxflash.paged_attention(query, pages, None, [[0]], [1], value_dim=512)
+    np.testing.assert_array_equal(np.float32(out[0, 0, -1]), 4 * np.float32(numbers[0, 0, 0, :512]))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -90,6 +90,7 @@ CASES = {
         **LENGTHS,
     ),
     "many_queries": case((2, 140, 4, 64), 90, kernel=TOKENS, key_heads=2, key_length=300),
+    "long_lists": case((1, 3, 2, 32), 4500, kernel=TOKENS, key_heads=1, key_length=5000),
     "long_blocks": case(
         (1, 200, 2, 64),
         3,

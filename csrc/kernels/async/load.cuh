@@ -9,16 +9,26 @@ namespace jaxflash {
 // Where a tile starts. Rows outside the array, before or after it, load as zeros.
 struct Corner {
   int batch, head, row;
+  bool is_read_once = false;  // known when compiling; see evict_first()
 };
 
 // The caller tells `full` to expect the bytes of the map's box.
 JF_INLINE void start_box(void* to, const TensorMap& map, Corner from, int col, Barrier& full) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&full)), "r"(col), "r"(from.row), "r"(from.head),
-      "r"(from.batch)
-      : "memory");
+  if (from.is_read_once) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(shared_address(&full)), "r"(col), "r"(from.row), "r"(from.head),
+        "r"(from.batch), "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(shared_address(&full)), "r"(col), "r"(from.row), "r"(from.head),
+        "r"(from.batch)
+        : "memory");
+  }
 }
 
 // Fills such a box in each panel.

@@ -26,7 +26,7 @@ JF_INLINE void load_runs(Tile (&stages)[kStages], TokenRing<kStages>& ring, u32 
   for (int first = 0; first < kept; first += kStep) {
     JF_UNROLL for (int n = 0; n < kAtOnce; ++n) {
       const int row = first + n * kRunRows;
-      const Corner corner = {from.batch, from.head, next[n]};
+      const Corner corner = {from.batch, from.head, next[n], from.is_read_once};
       if (kStep < kRows) next[n] = pages.cache_row(from.row + row + kStep);
       if (n == 0 || row < kept) start_load(stages[ring.stage(use)], map, corner, barrier, 0, row);
     }
@@ -34,12 +34,12 @@ JF_INLINE void load_runs(Tile (&stages)[kStages], TokenRing<kStages>& ring, u32 
   ring.finish(stages[ring.stage(use)], use, tile);
 }
 
-// For runs that are too short for TMA: a whole warpgroup gathers a tile of kRows. Each warp takes a
-// quarter of them, and eight lanes take each row of a panel. One lookup serves keys and values.
-template <int kRows>
+// For runs that are too short for TMA: kWarps gather a tile of kRows. Each takes an equal
+// share of them, and eight lanes take each row of a panel. One lookup serves keys and values.
+template <int kRows, int kWarps = kGroupWarps>
 class RowGather {
  public:
-  static constexpr int kWarpRows = kRows / kGroupWarps;
+  static constexpr int kWarpRows = kRows / kWarps;
   static_assert(kWarpRows % 4 == 0 && kWarpRows <= 32);
 
   // Nothing waits for its load until a RowGather is made of it.
@@ -74,46 +74,50 @@ class RowGather {
   // Where the warp's nth row lies in the cache, or -1. All lanes must ask together.
   JF_INLINE int cache_row(int n) const { return __shfl_sync(kAllLanes, cache_row_, n); }
 
-  // Starts to copy kCols columns, from the start of a panel on. `cache` counts 16-bit columns.
-  template <int kCols, class Tile>
-  JF_INLINE void start(Tile& to, Rows<const unsigned short> cache, int first_panel = 0) const {
-    const int lane = fresh_lane_index(), own_col = lane % 8 * 8;
-    cache = cache.from_channel(first_panel * kPanelCols + own_col);
-#pragma unroll 4
-    for (int n = 0; n < kWarpRows; n += 4) {
-      const int from = cache_row(n + lane / 8), row = first_row_ + n + lane / 8;
-      const auto* const source = cache.at(greater(from, 0), 0);
-      const u32 target =
-          shared_address(to.at(row / 8, row % 8, first_panel * kPanelRowBytes, 2 * own_col));
-      JF_UNROLL for (int col = 0; col < kCols; col += kPanelCols) {
-        start_copy(target + col / kPanelCols * to.kPanelBytes, source + col,
-                   from >= 0 && (col + kPanelCols <= kCols || col + own_col < kCols));
-      }
+  // A thread's place in one of its rows.
+  struct Source {
+    const unsigned short* start;
+    bool exists;
+  };
+  static constexpr int kOwnRows = kWarpRows / 4;
+
+  // `cache` counts 16-bit columns.
+  JF_INLINE Source source(Rows<const unsigned short> cache, int n, int lane) const {
+    const int from = cache_row(4 * n + lane / 8);
+    return {cache.at(greater(from, 0), lane % 8 * 8), from >= 0};
+  }
+
+  template <bool kIsReadOnce, class Tile>
+  JF_INLINE void start_row(Tile& to, Source from, int n, int lane) const {
+    constexpr int kCols = Tile::kWidth;
+    // The warp's first row is often a multiple of eight, which leaves the swizzle alone.
+    const u32 own_col = lane % 8 * 8, row = 4 * n + lane / 8 + (kWarpRows % 8 ? first_row_ : 0);
+    const u32 band = row / 8 + (kWarpRows % 8 ? 0 : u32(first_row_) / 8);
+    const u32 target = shared_address(to.at(band, row % 8, 0, 2 * own_col));
+    JF_UNROLL for (int col = 0; col < kCols; col += kPanelCols) {
+      start_copy<16, kIsReadOnce>(
+          target + col / kPanelCols * to.kPanelBytes, from.start + col,
+          from.exists && (col + kPanelCols <= kCols || col + own_col < kCols));
     }
   }
 
-  template <class Tile>
-  JF_INLINE void start_all(Tile& to, Rows<const unsigned short> cache) const {
-    start<Tile::kWidth>(to, cache);
+  template <bool kIsReadOnce, class Tile>
+  JF_INLINE void start(Tile& to, Rows<const unsigned short> cache) const {
+    const int lane = fresh_lane_index();
+#pragma unroll 4
+    for (int n = 0; n < kOwnRows; ++n) start_row<kIsReadOnce>(to, source(cache, n, lane), n, lane);
   }
 
   // The same by TMA, for a warp that has all its rows, in one page. The map's box holds as many.
-  template <int kCols, class Tile>
-  JF_INLINE void start_run(Tile& to, const TensorMap& map, Corner head, Barrier& full,
-                           int first_panel) const {
-    static_assert(kCols % kPanelCols == 0);
-    head.row = cache_row(0);
+  template <class Tile>
+  JF_INLINE void start_run(Tile& to, const TensorMap& map, Corner from, Barrier& full) const {
     if (elect_one()) {
-      full.expect(kCols / kPanelCols * kWarpRows * kPanelRowBytes);
-      JF_UNROLL for (int n = 0; n < kCols / kPanelCols; ++n) {
-        const int panel = first_panel + n;
-        start_box(to.panels[panel] + first_row_ * kPanelRowBytes, map, head, panel * kPanelCols,
-                  full);
-      }
+      full.expect(to.kPanels * kWarpRows * kPanelRowBytes);
+      start_load(to, map, from, full, 0, first_row_);
     }
   }
 
-  // The barrier counts the four warps. The tensor cores need a fence before they read the tile.
+  // The barrier counts the warps. The tensor cores need a fence before they read the tile.
   static JF_INLINE void finish(Barrier& full) { full.await_copies_too(), full.arrive_as_warp(); }
 
  private:

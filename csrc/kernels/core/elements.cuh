@@ -5,6 +5,13 @@
 
 namespace jaxflash {
 
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class A>
+constexpr bool kIsSame<A, A> = true;
+template <class A>
+constexpr bool kIsSame<const A, A> = true;
+
 struct Pair {
   float low, high;
 };
@@ -24,6 +31,10 @@ struct Bfloat16 {
   }
   static JF_INLINE Pair unpack(u32 packed) {
     return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
+  }
+  static JF_INLINE u32 fma(u32 left, u32 right, u32 addend) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(addend) : "r"(left), "r"(right));
+    return addend;
   }
 };
 
@@ -72,10 +83,13 @@ struct Float8 {
         : "f"(low.low), "f"(low.high), "f"(high.low), "f"(high.high));
     return packed;
   }
-  static JF_INLINE u32 to_float16(unsigned short pair) {
-    u32 packed;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(packed) : "h"(pair));
-    return packed;
+  static JF_INLINE uint2 to_float16(u32 four) {
+    uint2 pairs;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, "
+        "h;}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(four));
+    return pairs;
   }
 };
 
@@ -83,9 +97,14 @@ struct Float8 {
 struct EmulatedFloat8 {
   unsigned char bits;
 
+  static JF_INLINE uint2 to_float16(u32 four) {
+    return {of_high_bytes(__byte_perm(four, 0, 0x1404)),
+            of_high_bytes(__byte_perm(four, 0, 0x3424))};
+  }
+
   // In a float16's places, the bits stand for a number 256 times too small, even if subnormal.
-  static JF_INLINE u32 to_float16(unsigned short pair) {
-    const u32 spread = __byte_perm(pair, 0, 0x1404), magnitudes = spread >> 1 & 0x3f803f80;
+  static JF_INLINE u32 of_high_bytes(u32 spread) {
+    const u32 magnitudes = spread >> 1 & 0x3f803f80;
     const u32 nan_bits = magnitudes + 0x00800080 & 0x40004000;  // a carry out of seven ones
     u32 packed = spread & 0x80008000 | magnitudes | nan_bits;
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(packed) : "r"(0x5c005c00));
@@ -98,19 +117,15 @@ JF_INLINE u32 upper_halves(float low, float high) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-// Two FP8 numbers as 16-bit ones, exactly.
-template <class Element, class Narrow>
-JF_INLINE u32 widen(unsigned short pair) {
-  const u32 packed = Narrow::to_float16(pair);
-  if constexpr (requires(Element element) { static_cast<Float16>(element); }) return packed;
-  const Pair wide = Float16::unpack(packed);
-  return upper_halves(wide.low, wide.high);
-}
-
+// Eight FP8 numbers as 16-bit ones, exactly.
 template <class Element, class Narrow>
 JF_INLINE uint4 widen(uint2 eight) {
-  return {widen<Element, Narrow>(eight.x), widen<Element, Narrow>(eight.x >> 16),
-          widen<Element, Narrow>(eight.y), widen<Element, Narrow>(eight.y >> 16)};
+  const auto convert = [](u32 halves) {
+    if constexpr (kIsSame<Element, Float16>) return halves;
+    return upper_halves(Float16::unpack(halves).low, Float16::unpack(halves).high);
+  };
+  const uint2 low = Narrow::to_float16(eight.x), high = Narrow::to_float16(eight.y);
+  return {convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
 }
 
 // Only in a cache, and with a scale for each token.
@@ -118,34 +133,10 @@ struct Int8 {
   signed char bits;
 };
 
-// Four 8-bit numbers as 16-bit ones, exactly: the even bytes, and then the odd ones.
-template <class Element, class Narrow>
-JF_INLINE uint2 widen_by_parity(u32 four) {
-  if constexpr (requires(Narrow narrow) { static_cast<Int8>(narrow); }) {
-    static_assert(requires(Element element) { static_cast<Bfloat16>(element); });
-    // 128 plus the low seven bits, less 128 or 256 by the sign.
-    const auto pair = [](u32 bytes) {
-      u32 wide;
-      asm("{.reg .b32 low, base; lop3.b32 low, %1, 0x007f007f, %2, 0xea;"
-          "lop3.b32 base, %1, 0x00800080, %3, 0xea; fma.rn.bf16x2 %0, low, %4, base;}"
-          : "=r"(wide)
-          : "r"(bytes), "r"(0x43004300), "r"(0xc300c300), "r"(0x3f803f80));
-      return wide;
-    };
-    return {pair(four), pair(four >> 8)};
-  } else {
-    const u32 low = Narrow::to_float16(four), high = Narrow::to_float16(four >> 16);
-    if constexpr (requires(Element element) { static_cast<Float16>(element); })
-      return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
-    const Pair first = Float16::unpack(low), second = Float16::unpack(high);
-    return {upper_halves(first.low, second.low), upper_halves(first.high, second.high)};
-  }
-}
-
 // Four 8-bit numbers times their token's scale, on their way to becoming Elements.
 template <class Element, class Narrow>
 JF_INLINE float4 scaled(u32 four, float scale) {
-  if constexpr (requires(Narrow narrow) { static_cast<Int8>(narrow); }) {
+  if constexpr (kIsSame<Narrow, Int8>) {
     // In the second byte of 2^15, x + 128 gives kZero + x, far sooner than a conversion would. With
     // a scale of 15 bits, which is enough for one term, kZero * scale is exact.
     constexpr float kZero = 32896.f;
@@ -157,14 +148,29 @@ JF_INLINE float4 scaled(u32 four, float scale) {
     };
     return {one(0), one(1), one(2), one(3)};
   } else {
-    const Pair low = Float16::unpack(Narrow::to_float16(four));
-    const Pair high = Float16::unpack(Narrow::to_float16(four >> 16));
+    const uint2 pairs = Narrow::to_float16(four);
+    const Pair low = Float16::unpack(pairs.x), high = Float16::unpack(pairs.y);
     return {low.low * scale, low.high * scale, high.low * scale, high.high * scale};
   }
 }
 
+// As the low bits of a bfloat16, x + 128 counts units of 2^-133. This gives x / 64 of such a pair.
+JF_INLINE u32 int8_over_64(u32 pair) { return Bfloat16::fma(pair, 0x7f007f00, 0xc000c000); }
+
 template <class Element, class Narrow>
 JF_INLINE uint4 widen(uint2 eight, float scale) {
+  if constexpr (kIsSame<Element, Bfloat16> && kIsSame<Narrow, Int8>) {
+    // Two at a time, with the scale in two terms.
+    const float whole = 64.f * scale;
+    const u32 high = upper_halves(whole, whole);
+    const float rest = whole - Bfloat16::unpack(high).high;
+    const auto pair = [&](u32 four, u32 picks) {
+      const u32 x = int8_over_64(__byte_perm(four ^ 0x80808080, 0, picks));
+      return Bfloat16::fma(x, high, Bfloat16::fma(x, Bfloat16::pack(rest, rest), 0x80008000));
+    };
+    return {pair(eight.x, 0x4140), pair(eight.x, 0x4342), pair(eight.y, 0x4140),
+            pair(eight.y, 0x4342)};
+  }
   const float4 low = scaled<Element, Narrow>(eight.x, scale);
   const float4 high = scaled<Element, Narrow>(eight.y, scale);
   return {Element::pack(low.x, low.y), Element::pack(low.z, low.w), Element::pack(high.x, high.y),

@@ -32,15 +32,6 @@ JF_INLINE T load_global(const T* address) {
   return *address;
 }
 
-// For what is read once, and should not push a page table out of L1.
-JF_INLINE uint4 load_streaming(const uint4* address) {
-  uint4 x;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "l"(address));
-  return x;
-}
-
 JF_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -113,10 +104,22 @@ JF_INLINE void load_matrices(u32* to, u32 row) {
   }
 }
 
+// An L2 policy for what is read once. Memory then delivers it a few percent faster.
+JF_INLINE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Copies 16, 8 or 4 bytes in the background, or writes zeros.
-template <int kBytes = 16>
+template <int kBytes = 16, bool kIsReadOnce = false>
 JF_INLINE void start_copy(u32 to, const void* from, bool exists = true) {
-  if constexpr (kBytes == 16) {
+  if constexpr (kBytes == 16 && kIsReadOnce) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+        "l"(from), "r"(exists ? 16 : 0), "l"(evict_first())
+        : "memory");
+  } else if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(exists ? 16 : 0)
                  : "memory");

@@ -40,6 +40,9 @@ struct Fragment {
   JF_INLINE float operator[](int i) const { return x[i]; }
 
   JF_INLINE float4 four(int i) const { return {x[i], x[i + 1], x[i + 2], x[i + 3]}; }
+  JF_INLINE void set_four(int i, float4 own) {
+    x[i] = own.x, x[i + 1] = own.y, x[i + 2] = own.z, x[i + 3] = own.w;
+  }
   JF_INLINE void add_four(int i, float4 more) {
     x[i] += more.x, x[i + 1] += more.y, x[i + 2] += more.z, x[i + 3] += more.w;
   }

@@ -16,10 +16,11 @@ struct UniqueEntriesParams {
 template <class Config>
 JF_INLINE void unique_entries(const UniqueEntriesParams& params) {
   constexpr int kThreads = Config::kThreads, kEach = Config::kWordsEach, kWords = kThreads * kEach;
+  constexpr int kAtOnce = Config::kEntriesAtOnce;
   static_assert(kEach % 2 == 1, "or the threads' runs of words would start in the same banks");
   struct Shared {
     u32 words[kWords];
-    int totals[kThreads / 32];
+    int totals[kThreads / 32], found[kAtOnce];
   };
   Shared& shared = shared_storage<Config, Shared>();
   const i64 start = i64(blockIdx.x) * params.columns;
@@ -43,12 +44,19 @@ JF_INLINE void unique_entries(const UniqueEntriesParams& params) {
     if (warp < warp_index()) place += shared.totals[warp];
   }
 
-  int* const clean = params.clean + start;
-  for (int n = first; n < first + kEach; ++n) {
-    for (u32 bits = shared.words[n]; bits; bits &= bits - 1)
-      clean[place++] = 32 * n + __ffs(bits) - 1;
+  // Through shared memory, as a thread's own entries would each cost a transaction.
+  int word = first;
+  u32 bits = shared.words[word];
+  for (int done = 0; done < params.columns; done += kAtOnce) {
+    for (; own > 0 && place < done + kAtOnce; --own, bits &= bits - 1) {
+      while (!bits) bits = shared.words[++word];
+      shared.found[place++ - done] = 32 * word + __ffs(bits) - 1;
+    }
+    __syncthreads();
+    for (int i = done + threadIdx.x; i < lesser(done + kAtOnce, params.columns); i += kThreads)
+      params.clean[start + i] = i < total ? shared.found[i - done] : -1;
+    __syncthreads();
   }
-  for (int i = total + threadIdx.x; i < params.columns; i += kThreads) clean[i] = -1;
 }
 
 }  // namespace jaxflash

@@ -21,8 +21,7 @@ JF_INLINE bool any_weight_exceeds(const Fragment<kCols>& probs, float limit) {
 // bfloat16 is coarse enough to need it.
 template <class Element, int kCols>
 JF_INLINE void keep_row_sums(Fragment<kCols>& d_scores, const Fragment<kCols>& probs) {
-  if constexpr (Element::kTerms == 1 &&
-                requires(Element element) { static_cast<Bfloat16>(element); }) {
+  if constexpr (kIsSame<Element, Bfloat16>) {
     constexpr float kHeavy = 0.45f;
     if (!any_weight_exceeds(probs, kHeavy)) return;
 

@@ -127,18 +127,6 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
     if (!kIsShared) sum[0] += own[0], sum[1] += own[1];
   }
 
-  // Takes over the maximum of a softmax that started from this one's, and went on over other keys.
-  // Returns whether the output must shrink.
-  JF_INLINE bool follow(PerRow later_max) {
-    const bool stays = later_max[0] == max[0] && later_max[1] == max[1];
-    if (__all_sync(kAllLanes, stays)) return false;
-    JF_UNROLL for (int r = 0; r < 2; ++r) {
-      shrink[r] = fast_exp2((max[r] - later_max[r]) * kLog2E);
-      sum[r] *= shrink[r], max[r] = later_max[r];
-    }
-    return true;
-  }
-
   // Takes in what another softmax found for other keys of row r, summed over the row's four lanes.
   JF_INLINE void join(int r, float other_max, float other_sum, float other_kept) {
     const float top = fmaxf(max[r], other_max);

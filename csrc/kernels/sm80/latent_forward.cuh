@@ -8,10 +8,14 @@
 #pragma once
 
 #include "math/warp_bias.cuh"
+#include "sm80/latent/early_keys.cuh"
 #include "sm80/latent/key_slice.cuh"
 #include "work/query_work.cuh"
 
 namespace jaxflash::sm80 {
+
+// Described side by side, since each takes several trips to memory.
+constexpr int kItemsAtOnce = 4;
 
 template <class Config>
 struct LatentWarp {
@@ -33,24 +37,28 @@ struct LatentWarp {
     } warps[kTeamWarps];
     float4 scores[2][kTeamWarps][kKeys / 8][32];  // a warp may be a tile ahead of another
   };
-  struct Shared {
-    Team teams[kTeams];
+  struct Item {
     Work work;
     PagedRows<const typename Config::Cached, Config::kPageSize> pages;
     Rows<const float> scales;
+    bool is_used;
 
-    JF_INLINE bool describe(const ForwardParams& params, WorkItem item) {
-      if (!work.describe(params, item)) return false;
+    JF_INLINE void describe(const ForwardParams& params, WorkItem item) {
+      if (!(is_used = work.describe(params, item))) return;
       pages = work.template pages<const typename Config::Cached>(params.problem, params.k,
                                                                  work.key_entry);
       if (Config::kScalesTokens) scales = work.token_scales(params.key_scales, work.key_entry);
-      return true;
     }
+  };
+  struct Shared {
+    Team teams[kTeams];
+    Item items[kItemsAtOnce];
   };
 
   const ForwardParams& params;
   Shared& shared;
-  const Work& work = shared.work;
+  const Item& item;
+  const Work& work = item.work;
   const int team = uniform(warp_index() / kTeamWarps), warp = uniform(warp_index() % kTeamWarps);
   OnlineSoftmax<Element> softmax;
   Fragment<kChannels> out = {};
@@ -62,7 +70,7 @@ struct LatentWarp {
           .whole_tiles(kKeys);
 
   JF_INLINE TileVisit skip(TileVisit visit, int tiles) const {
-    for (int n = 0; n < tiles && (!Config::kHasPattern || key_tiles.has(visit)); ++n)
+    JF_UNROLL for (int n = 0; n < tiles && (!Config::kHasPattern || key_tiles.has(visit)); ++n)
       visit = key_tiles.after(visit);
     return visit;
   }
@@ -72,8 +80,8 @@ struct LatentWarp {
     const LatentWarp& owner;
     TileVisit visit;
     int page;
-    const decltype(Shared::pages) pages = owner.shared.pages;
-    const Rows<const float> scales = owner.shared.scales;
+    const decltype(Item::pages) pages = owner.item.pages;
+    const Rows<const float> scales = owner.item.scales;
 
     JF_INLINE int key() const { return visit.tile * kKeys + lane_index() % kKeys; }
     JF_INLINE void look_up() { page = pages.table().page_of(greater(key(), 0)); }
@@ -94,20 +102,19 @@ struct LatentWarp {
     }
   };
 
-  JF_INLINE void add_up_scores(Fragment<kKeys>& scores, float4 of_rest, int step) const {
+  // In pairs, so that every warp gets the same bits.
+  JF_INLINE void add_up_scores(Fragment<kKeys>& scores, int step) const {
     auto& parts = shared.teams[team].scores[step % 2];
-    JF_UNROLL for (int n = 0; n < kKeys / 8; ++n) {
-      if (Slice::kRest > 0)
-        scores.add_four(4 * n, n == Slice::rest_block(warp) ? of_rest : float4{});
+    JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
       parts[warp][n][lane_index()] = scores.four(4 * n);
-    }
     meet<32 * kTeamWarps>(1 + team);
-    JF_UNROLL for (int i = 0; i < scores.kSize; ++i)
-      scores[i] = -0.f;  // which adds nothing
-    JF_UNROLL for (const auto& part : parts) {
-      JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
-        scores.add_four(4 * n, part[n][lane_index()]);
+    Fragment<kKeys> others;
+    JF_UNROLL for (int n = 0; n < kKeys / 8; ++n) {
+      scores.add_four(4 * n, parts[warp ^ 1][n][lane_index()]);
+      others.set_four(4 * n, parts[warp ^ 2][n][lane_index()]);
+      others.add_four(4 * n, parts[warp ^ 3][n][lane_index()]);
     }
+    scores += others;
   }
 
   JF_INLINE void absorb(Fragment<kKeys>& scores, TileVisit visit, PerRow scale) {
@@ -127,14 +134,11 @@ struct LatentWarp {
     TileVisit visit = skip(key_tiles.first(), team);
     Loader loader = {*this, visit};
     loader.look_up();
-    const auto queries = work.template rows<const Element>(params.q);
-    const auto q = Slice::template load_queries<kChannels>(queries.from_channel(warp * kChannels),
-                                                           work.first_row());
-    const auto q_rest = Slice::template load_queries<Slice::kRest>(
-        queries.from_channel(Slice::rest_channel(warp)), work.first_row());
-    const PerRow scale = work.scales(params.problem, work.first_row());
 #pragma unroll 1
     for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
+    const typename Slice::Queries queries(work.template rows<const Element>(params.q),
+                                          work.first_row(), warp);
+    const PerRow scale = work.scales(params.problem, work.first_row());
 #pragma unroll 1
     for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
       __syncwarp();
@@ -142,9 +146,9 @@ struct LatentWarp {
       await_copies_but<kDepth - 1>();
       __syncwarp();
       const Slice& keys = stages[step % kDepth];
-      Fragment<kKeys> scores = keys.score_values(q);
+      Fragment<kKeys> scores = keys.score(queries, warp);
       const auto scales = keys.own_scales();
-      add_up_scores(scores, Slice::kRest > 0 ? keys.score_rest(q_rest) : float4{}, step);
+      add_up_scores(scores, step);
       scales.apply(scores);
       absorb(scores, visit, scale);
       scales.apply(scores);
@@ -158,7 +162,7 @@ struct LatentWarp {
   JF_INLINE void share_result() const {
     Result& to = shared.teams[team].warps[warp].result;
     JF_UNROLL for (int i = 0; i < out.kSize; ++i)
-      to.out[out.row(i)][Slice::channel_of(i)] = out[i];
+      to.out[out.row(i)][Slice::channel_of(i)] = out[i] * kValuesUnit<typename Config::Cached>;
     JF_UNROLL for (int r = 0; r < 2; ++r) {
       const float sum = sum_over_row(softmax.sum[r]);
       const int row = out.row_of_half(r);
@@ -191,17 +195,26 @@ template <class Config>
 JF_INLINE void latent_forward(const ForwardParams& params) {
   using Warp = LatentWarp<Config>;
   auto& shared = shared_storage<Config, typename Warp::Shared>();
+  // Arithmetic bounds 8-bit keys, so this would only delay them.
+  if (Config::kTakesShare && !Warp::Slice::kIsNarrow && warp_index() == 1)
+    prefetch_early_keys<Config>(params);
+  follow_last_kernel();
   const WorkOrder order = Warp::Work::order(params, gridDim.x);
   ItemRange items = {blockIdx.x, min(blockIdx.x + 1, order.size()), 1};
   if constexpr (Config::kTakesShare) items = Warp::Work::own_share(params);
 #pragma unroll 1
-  for (u32 index = items.first; index < items.end; index += items.stride) {
-    if (!__syncthreads_or(threadIdx.x == 0 && shared.describe(params, order[index]))) continue;
-    Warp warp = {params, shared};
-    warp.attend();
-    warp.share_result();
+  for (u32 index = items.first, n = 0; index < items.end; index += items.stride, ++n) {
+    const u32 own = index + threadIdx.x * items.stride;
+    if (n % kItemsAtOnce == 0 && threadIdx.x < kItemsAtOnce && own < items.end)
+      shared.items[threadIdx.x].describe(params, order[own]);
     __syncthreads();
-    if (warp.team == 0) warp.join_and_write();
+    if (const auto& item = shared.items[n % kItemsAtOnce]; item.is_used) {
+      Warp warp = {params, shared, item};
+      warp.attend();
+      warp.share_result();
+      __syncthreads();
+      if (warp.team == 0) warp.join_and_write();
+    }
     __syncthreads();
   }
 }

@@ -169,7 +169,7 @@ JF_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned
 template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right>
 JF_INLINE void issue_product(Fragment<kCols>& to, const Left& left, Right right) {
   constexpr bool kLeftInRegisters = requires { left.x; };
-  static_assert(!kDivides || (kLeftInRegisters && Right::kTransposed));
+  static_assert(!kDivides || Right::kTransposed);
   constexpr int kSteps = ceil_div(kDepth, 16);
   JF_UNROLL for (int i = 0; i < TermPair::count(Right::kTerms) * kSteps; ++i) {
     const TermPair terms = TermPair::of(i / kSteps, Right::kTerms);
@@ -185,8 +185,13 @@ JF_INLINE void issue_product(Fragment<kCols>& to, const Left& left, Right right)
                                                   right.descriptor(n, terms.right, 2), add);
       }
     } else {
-      Wgmma<kCols>::template run<Left::kTransposed, Right::kTransposed>(
-          to.x, left.descriptor(n, terms.left), right.descriptor(n, terms.right), add);
+      const u64 own = left.descriptor(n, terms.left);
+      Wgmma<kDivides ? 128 : kCols>::template run<Left::kTransposed, Right::kTransposed>(
+          to.x, own, right.descriptor(n, terms.right), add);
+      if constexpr (kDivides) {
+        Wgmma<kCols - 128>::template run<Left::kTransposed, 1>(
+            to.x + 64, own, right.descriptor(n, terms.right, 2), add);
+      }
     }
   }
 }

@@ -1,10 +1,11 @@
 // One warp's part of a tile of latent keys in shared memory, as the cache holds them. That is a
 // quarter of the values of every key, and 64 bytes of the other channels of eight keys.
 //
-// 8-bit numbers are widened in registers, without their scales. A word's even bytes make one pair,
-// and its odd bytes the other. So the products take each 16 channels in an order of their own.
+// 8-bit numbers are widened in registers, without their scales; see widening.cuh. So the products
+// take each 16 channels in an order of their own.
 #pragma once
 
+#include "sm80/latent/widening.cuh"
 #include "sm80/mma.cuh"
 
 namespace jaxflash::sm80 {
@@ -16,6 +17,7 @@ struct alignas(128) KeySlice {
   using Element = typename Config::Element;
   using Cached = typename Config::Cached;
   static constexpr bool kIsNarrow = sizeof(Cached) == 1;
+  using Scored = Choose<kIsNarrow, Float16, Element>;
   static constexpr int kKeys = Config::kTileKv, kChannels = Config::kValueDim / kTeamWarps;
   static constexpr int kRun = sizeof(uint4) / sizeof(Cached), kRuns = kChannels / kRun;
   static constexpr int kRest = Config::kHeadDim > Config::kValueDim ? 4 * kRun : 0;
@@ -36,7 +38,8 @@ struct alignas(128) KeySlice {
     const int lane = lane_index();
     const auto copy = [&](uint4& to, int key, int channel) {
       const int row = __shfl_sync(kAllLanes, own_row, key);
-      start_copy(shared_address(&to), cache.at(greater(row, 0), channel), row >= 0);
+      start_copy<16, Config::kStreamsKeys>(shared_address(&to), cache.at(greater(row, 0), channel),
+                                           row >= 0);
     };
     JF_UNROLL for (int first = 0; first < kKeys; first += 32 / kRuns) {
       const int key = first + lane / kRuns, run = lane % kRuns;
@@ -56,56 +59,84 @@ struct alignas(128) KeySlice {
   JF_INLINE void start_run(Rows<const Cached> cache, Rows<const float> all_scales, int first_row,
                            int warp) {
     const int lane = lane_index(), run = lane % kRuns;
-    const Cached* const own = cache.at(first_row + lane / kRuns, warp * kChannels + run * kRun);
-    const u32 stride = cache.stride;
+    const u32 stride = cache.stride * sizeof(Cached);
+    const auto at = [&](u32 key, int channel) {
+      return reinterpret_cast<const char*>(cache.at(0, channel)) + u64(first_row + key) * stride;
+    };
     JF_UNROLL for (int first = 0; first < kKeys; first += 32 / kRuns) {
       const int key = first % 8 + lane / kRuns;
-      start_copy(shared_address(&values[key][run ^ key]) + first / 8 * 8 * sizeof values[0],
-                 own + u64(stride) * first);
+      start_copy<16, Config::kStreamsKeys>(
+          shared_address(&values[key][run ^ key]) + first / 8 * 8 * sizeof values[0],
+          at(first + lane / kRuns, warp * kChannels + run * kRun));
     }
     if constexpr (kRest > 0) {
-      start_copy(shared_address(&rest[lane / 4][lane % 4 ^ lane / 8]),
-                 cache.at(first_row + 8 * rest_block(warp) + lane / 4,
-                          rest_channel(warp) + lane % 4 * kRun));
+      start_copy<16, Config::kStreamsKeys>(
+          shared_address(&rest[lane / 4][lane % 4 ^ lane / 8]),
+          at(8 * rest_block(warp) + lane / 4, rest_channel(warp) + lane % 4 * kRun));
     }
     if constexpr (Config::kScalesTokens)
       start_copy<4>(shared_address(scales + lane), all_scales.at(first_row + lane, 0));
   }
 
-  // Some channels of 16 queries, in the order of the keys'.
-  template <int kCount, class QueryRows>
-  static JF_INLINE auto load_queries(QueryRows rows, int first_row) {
-    PackedFragment<Element, greater(kCount, 16)> q = {};
-    JF_UNROLL for (int i = 0; i < kCount / 8; ++i) {
-      const int row = first_row + Fragment<8>::row_of_half(i % 2), col = Fragment<8>::col(0);
-      if (!rows.has(row)) continue;
-      const auto pair = [&](int channel) {
-        return load_global(reinterpret_cast<const u32*>(rows.at(row, i / 2 * 16 + channel)));
-      };
-      const u32 low = pair(kIsNarrow ? 2 * col : col),
-                high = pair(kIsNarrow ? 2 * col + 2 : col + 8);
-      q.x[i / 2 * 4 + i % 2] = kIsNarrow ? __byte_perm(low, high, 0x5410) : low;
-      q.x[i / 2 * 4 + i % 2 + 2] = kIsNarrow ? __byte_perm(low, high, 0x7632) : high;
-    }
-    return q;
-  }
+  // The warp's channels of 16 queries, in the order of the keys'.
+  struct Queries {
+    static constexpr bool kIsConverted = kIsNarrow && !kIsSame<Element, Float16>;
+    PackedFragment<Scored, kChannels + kRest> q;
+    PerRow factors;
+    float4 at_zero, rest_at_zero;  // minus the products with keys of zero
 
-  JF_INLINE Fragment<kKeys> score_values(const PackedFragment<Element, kChannels>& q) const {
-    Fragment<kKeys> scores = {};
+    template <class QueryRows>
+    JF_INLINE Queries(QueryRows rows, int first_row, int warp) : q() {
+      JF_UNROLL for (int i = 0; i < q.kSize / 2; ++i) {
+        const int row = first_row + Fragment<8>::row_of_half(i % 2), col = Fragment<8>::col(0);
+        const int own = i / 2 * 16;
+        const int first =
+            own < kChannels ? warp * kChannels + own : rest_channel(warp) + own - kChannels;
+        const auto pair = [&](int channel) {
+          return load_global(reinterpret_cast<const u32*>(rows.at(row, first + channel)));
+        };
+        if (!rows.has(row)) continue;
+        q.x[i / 2 * 4 + i % 2] = pair(kIsNarrow ? 2 * col : col);
+        q.x[i / 2 * 4 + i % 2 + 2] = pair(kIsNarrow ? 2 * col + 2 : col + 8);
+      }
+      if constexpr (kIsConverted) factors = fit_into_float16(q.x);
+      at_zero = offset<0, kChannels>(), rest_at_zero = offset<kChannels, kChannels + kRest>();
+    }
+
+    template <int kFirst, int kEnd>
+    JF_INLINE float4 offset() const {
+      Fragment<8> sums = {};
+      if constexpr (kIsSame<Cached, Int8>) {
+        const uint2 zeros = widen_for_scores<Cached>(0);
+        const u32 right[] = {zeros.x, zeros.y};
+        JF_UNROLL for (int first = kFirst; first < kEnd; first += 16)
+          mma(Scored{}, sums.x, q.x + first / 4, right);
+        sums.scale(-1.f);
+      }
+      return {sums[0], sums[0], sums[2], sums[2]};
+    }
+  };
+
+  // The warp's part of each score.
+  JF_INLINE Fragment<kKeys> score(const Queries& queries, int warp) const {
     const int lane = lane_index();
+    Fragment<kKeys> scores;
+    Fragment<8> of_rest;
+    of_rest.set_four(0, queries.rest_at_zero);
+    if constexpr (kRest > 0)
+      score_runs(of_rest.x, queries.q.x + kChannels / 4, rest[lane % 8][lane / 8 ^ lane % 8 / 2]);
+    JF_UNROLL for (int key = 0; key < kKeys; key += 8)
+      scores.set_four(key / 2, queries.at_zero);
     JF_UNROLL for (int first = 0; first < kRuns; first += 4) {
       JF_UNROLL for (int key = 0; key < kKeys; key += 8)
-        score_runs(scores.x + key / 2, q.x + first * kRun / 4,
+        score_runs(scores.x + key / 2, queries.q.x + first * kRun / 4,
                    values[key + lane % 8][(first + lane / 8) ^ lane % 8]);
     }
+    JF_UNROLL for (int i = 0; kRest > 0 && i < scores.kSize; ++i) {
+      if (i / 4 == rest_block(warp)) scores[i] += of_rest[i % 4];
+    }
+    if constexpr (Queries::kIsConverted) scores.scale(queries.factors);
     return scores;
-  }
-
-  template <class Queries>
-  JF_INLINE float4 score_rest(const Queries& q) const {
-    Fragment<8> scores = {};
-    score_runs(scores.x, q.x, rest[lane_index() % 8][lane_index() / 8 ^ lane_index() % 8 / 2]);
-    return scores.four(0);
   }
 
   // Those of a thread's columns.
@@ -135,8 +166,8 @@ struct alignas(128) KeySlice {
         JF_UNROLL for (int n = 0; n < 2; ++n) {
           float* const sums = out.x + (first + n) * kRun / 2;
           if constexpr (kIsNarrow) {
-            const uint2 early = widen_by_parity<Element, Cached>(words[2 * n]);
-            const uint2 late = widen_by_parity<Element, Cached>(words[2 * n + 1]);
+            const uint2 early = widen_for_values<Element, Cached>(words[2 * n]);
+            const uint2 late = widen_for_values<Element, Cached>(words[2 * n + 1]);
             const u32 even[] = {early.x, late.x}, odd[] = {early.y, late.y};
             mma(Element{}, sums, probs.x + key / 4, even);
             mma(Element{}, sums + 4, probs.x + key / 4, odd);
@@ -161,9 +192,9 @@ struct alignas(128) KeySlice {
     load_matrices<false>(words, shared_address(&own_run));
     JF_UNROLL for (int step = 0; step < kRun / 4; ++step) {
       if constexpr (kIsNarrow) {
-        const uint2 wide = widen_by_parity<Element, Cached>(words[step]);
+        const uint2 wide = widen_for_scores<Cached>(words[step]);
         const u32 right[] = {wide.x, wide.y};
-        mma(Element{}, sums, q + 4 * step, right);
+        mma(Scored{}, sums, q + 4 * step, right);
       } else {
         mma(Element{}, sums, q + 4 * step, words + 2 * step);
       }

@@ -125,12 +125,25 @@ struct ForwardGroup {
         tile, shared.bias.template read<false, kCols>(shared.bias_ring, step, {row_in_tile(), 0}));
     shared.bias.release(shared.bias_ring, step);
     shrinks = false;
+    drop_later_rows(tile);
     softmax.template update<Config::kMaxMayLag>(tile, scorer.factor(), [&] {
       // No FP8 product adds to the output, so it need not wait for one.
       sizeof(Element) == 1 ? out.scale(softmax.shrink) : void(shrinks = true);
     });
+    drop_later_rows(tile);
     scorer.drop(tile);
     if (Config::kHasDropout) softmax.count_kept(tile);
+  }
+
+  // Eight rows are each thread's first. Constants in its second let the compiler leave out half the
+  // softmax, which one warp does alone.
+  template <int kCols>
+  JF_INLINE void drop_later_rows(Fragment<kCols>& tile) {
+    if constexpr (kSkipsPadding && Config::kHasEightRows) {
+      JF_UNROLL for (int i = 0; i < tile.kSize; ++i)
+        tile[i] = tile.half(i) == 0 ? tile[i] : 0.f;
+      softmax.sum[1] = 0.f;
+    }
   }
 
   template <int kCols>

@@ -10,18 +10,24 @@ namespace jaxflash::sm90 {
 
 template <class Config, class Shared>
 JF_INLINE void convert_all(Shared& shared, int warp) {
+  // Values are needed a step after their keys, so one fence serves them and the next keys.
+  constexpr bool kHasKeys = Config::kKeyArrivals > 0, kDefers = kHasKeys && Shared::kLoadsValues;
   u32 step = 0;
   shared.work.template for_each<true>([&](const auto& work) {
+    const u32 first = step, end = step + uniform(greater(work.steps, 1));
 #pragma unroll 1
-    for (const u32 end = step + uniform(greater(work.steps, 1)); step != end; ++step) {
+    for (; step != end; ++step) {
       shared.scales.wait(step);
-      if constexpr (Config::kKeyArrivals > 0) {
+      if constexpr (kHasKeys) {
         shared.k_ring.template convert<typename Config::Element>(shared.k, step,
                                                                  shared.scales.of(step, 0), warp);
+        fence_for_async_reads(), shared.k_ring.announce(step);
       }
       if constexpr (Shared::kLoadsValues) {
+        if (kDefers && step != first) shared.v_ring.announce(step - 1);
         shared.v_ring.template convert<typename Config::ValueElement>(
             shared.v, step, shared.scales.of(step, 1), warp);
+        if (!kDefers || step + 1 == end) fence_for_async_reads(), shared.v_ring.announce(step);
       }
       shared.scales.release(step);
     }
@@ -58,12 +64,15 @@ struct QueryProducer {
     }
   }
 
+  JF_INLINE TokenTile queries_of(const Work& work) const {
+    return TokenTile::of_queries(params.problem, work.batch, work.head.head, work.example.sequence,
+                                 work.first_query)
+        .template packed<kTileQ, Config::kPackedHeads>()
+        .template with_dead_rows<kTileQ>(Config::kHasDeadQueries, work.query_words_at());
+  }
+
   JF_INLINE void load_queries(const Work& work, u32 round) const {
-    const auto tile =
-        TokenTile::of_queries(params.problem, work.batch, work.head.head, work.example.sequence,
-                              work.first_query)
-            .template packed<kTileQ, Config::kPackedHeads>()
-            .template with_dead_rows<kTileQ>(Config::kHasDeadQueries, work.query_words_at());
+    const TokenTile tile = queries_of(work);
     if (Config::kQueryStages == 1 && round > 0) {
       prefetch<KeyTile<Config, kTileQ>>(params.q, tile.corner);
       if constexpr (kIsBackward) prefetch<ValueTile<Config, kTileQ>>(params.d_out, tile.corner);
@@ -73,25 +82,31 @@ struct QueryProducer {
   }
 
   JF_INLINE void claim_and_load_queries() const {
-    static_assert(!Config::kTakesShare);
     prefetch_map(params.q);
     follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);
-    const bool one_each = order.size() <= gridDim.x;
-    // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
-    // this warp no registers for it.
-    const bool is_fixed =
-        greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
     u32 round = 0;
-    for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
-         index < order.size(); index = one_each   ? order.size()
-                                       : is_fixed ? fixed_item(round)
-                                                  : claim(params.work_counter)) {
+    const auto take = [&](u32 index) {
       Work& work = shared.work.reserve(round);
-      if (!work.describe(params, order[index])) continue;
+      if (!work.describe(params, order[index])) return;
       shared.work.publish(round);
       load_queries(work, round);
       shared.work.await_request(round++);
+    };
+    if constexpr (Config::kTakesShare) {
+      const ItemRange share = Work::own_share(params);
+      for (u32 index = share.first; index < share.end; index += share.stride) take(index);
+    } else {
+      const bool one_each = order.size() <= gridDim.x;
+      // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
+      // this warp no registers for it.
+      const bool is_fixed =
+          greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
+      for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
+           index < order.size(); index = one_each   ? order.size()
+                                         : is_fixed ? fixed_item(round)
+                                                    : claim(params.work_counter))
+        take(index);
     }
     shared.work.close(round);
   }
@@ -110,22 +125,14 @@ struct QueryProducer {
     }
   }
 
-  // The block's item after `round` others, or one past the order's end.
-  JF_INLINE u32 shared_out_item(u32 round) const {
-    const ItemRange share = Work::own_share(params);
-    const u32 index = share.first + round * share.stride;
-    return index < share.end ? index : ~0u;
-  }
-
   JF_INLINE void claim_one(u32 round) const {
     if (round == 0) prefetch_map(params.q), follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);
     Work& work = shared.work.reserve(round);
     for (bool is_first = round == 0;; is_first = false) {
-      const u32 index = Config::kTakesShare        ? shared_out_item(round)
-                        : order.size() > gridDim.x ? claim(params.work_counter)
-                        : is_first                 ? blockIdx.x
-                                                   : ~0u;
+      const u32 index = order.size() > gridDim.x ? claim(params.work_counter)
+                        : is_first               ? blockIdx.x
+                                                 : ~0u;
       if (index >= order.size()) return shared.work.publish(round, true);
       if (work.describe(params, order[index])) break;
     }
@@ -147,7 +154,7 @@ struct QueryProducer {
         const auto fill = [&](auto& stages, auto& ring, const auto& pages, bool has_note) {
           Barrier& full = ring.acquire(step);
           if (has_note && threadIdx.x == 0) shared.note(step) = work.note(visit, left);
-          rows.start_all(stages[ring.stage(step)], pages.cache);
+          rows.template start<Config::kStreamsKeys>(stages[ring.stage(step)], pages.cache);
           rows.finish(full);
         };
         fill(shared.k.landing(), shared.k_ring.landing(), work.key_pages, true);
@@ -170,7 +177,7 @@ struct QueryProducer {
     const TensorMap& map = kOfKeys ? params.k : params.v;
     const auto& pages = kOfKeys ? work.key_pages : work.value_pages;
     const Corner from = {kOfKeys ? work.key_entry : work.value_entry, work.kv_head,
-                         visit.tile * kTileKv};
+                         visit.tile * kTileKv, Config::kStreamsKeys};
     const bool may_have_dead = kZeroes && Config::kHasDeadKeys &&
                                !(work.whole_tiles.has(visit.tile) && visit.pattern_is_full);
     const auto acquire = [&] { ring.acquire(step), acquired(); };
@@ -186,6 +193,7 @@ struct QueryProducer {
           TokenTile::of_keys(params.problem, from.batch, from.head, work.example.sequence, from.row)
               .template with_dead_rows<kTileKv>(may_have_dead, work.key_words_at());
       if (!kZeroes) rows.rows_to_keep = kTileKv;
+      rows.corner.is_read_once = from.is_read_once;
       acquire();
       ring.start(stages[ring.stage(step)], step, map, rows);
       ring.finish(stages[ring.stage(step)], step, rows);

@@ -72,9 +72,9 @@ struct QueryItem : QueryWork<Config> {
 
 // For a group that gathers: gives the rows of each of an item's tiles in turn, and then none. Each
 // tile is looked up while the one before it loads.
-template <class Config>
+template <class Config, int kWarps = kGroupWarps>
 class UpcomingRows {
-  using Gather = RowGather<Config::kTileKv>;
+  using Gather = RowGather<Config::kTileKv, kWarps>;
 
  public:
   JF_INLINE UpcomingRows(const QueryItem<Config>& work, int warp)
@@ -122,17 +122,15 @@ struct Feed {
       arrived.init(Config::kConvertingWarps, loaders);
     }
 
-    // By each converting warp.
+    // By each converting warp, which then fences and announces the stage.
     template <class Element>
     JF_INLINE void convert(Room& room, u32 step, const float* scales, int warp) {
-      arrived.wait(step);
-      Barrier& full = this->acquire(step);
+      this->acquire_to_fill_from(arrived, step);
       sm90::convert<Config, Element>(room.ready[this->stage(step)],
                                      room.arrived[arrived.stage(step)], scales, warp);
-      fence_for_async_reads();
-      full.arrive_as_warp();
       arrived.release(step);
     }
+    JF_INLINE void announce(u32 step) { this->full[this->stage(step)].arrive_as_warp(); }
     JF_INLINE auto& landing() { return arrived; }
   };
 };

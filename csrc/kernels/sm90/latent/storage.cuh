@@ -5,40 +5,59 @@
 
 namespace jaxflash::sm90 {
 
-// A tile of keys, whose first channels are the values. Each computing group scores the tiles of one
-// stage, and multiplies one half of the values of both.
-//
-// The half that the scoring group multiplies is its near part, and is free first. The far part is
-// the other half and the channels past the values. Once scored, those make room for the weights.
+// A tile of keys, whose first channels are the values, and their weights. Before an item's keys, a
+// stage brings the queries' last channels on their way to registers.
 template <class Config>
 struct LatentStage {
-  static constexpr int kKeys = Config::kTileKv, kHalf = Config::kValueDim / 2;
-  static constexpr int kHalfPanels = kHalf / kPanelCols, kRest = Config::kHeadDim - 2 * kHalf;
-  static_assert(kKeys == 64 && kHalf % kPanelCols == 0 && kRest % kPanelCols == 0);
-  using Weights = MatrixTile<typename Config::Element, 64, kKeys>;
+  static constexpr int kKeys = Config::kTileKv;
+  static_assert(Config::kValueDim % (2 * kPanelCols) == 0 && Config::kHeadDim % kPanelCols == 0);
 
-  PanelTile<kKeys, 2 * kHalf + greater(kRest, kPanelCols)> keys;
+  union {
+    KeyTile<Config, kKeys> keys;
+    PanelTile<64, Config::kHeldChannels> queries;
+  };
+  MatrixTile<typename Config::Element, 64, kKeys> weights;
+};
 
-  JF_INLINE Weights& weights() { return *reinterpret_cast<Weights*>(keys.panels[2 * kHalfPanels]); }
+// Goes from the scoring warps to those that sum the same rows.
+struct RowFactors {
+  float of_rows[64];
+
+  JF_INLINE void set(int first_row, PerRow own) {
+    if (lane_index() % 4 != 0) return;
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      of_rows[first_row + Fragment<8>::row_of_half(r)] = own[r];
+  }
+  JF_INLINE PerRow get(int first_row) const {
+    PerRow own;
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      own[r] = of_rows[first_row + Fragment<8>::row_of_half(r)];
+    return own;
+  }
 };
 
 template <class Config>
 struct LatentShared {
-  static constexpr int kGroups = 2, kWarps = kGroups * kGroupWarps;
+  static constexpr int kStages = 3, kSummingWarps = 2 * kGroupWarps, kGatheringWarps = 3;
+  static constexpr int kFirstHeld = Config::kHeadDim - Config::kHeldChannels;
 
-  KeyTile<Config, Config::kTileQ> q[1];
-  LatentStage<Config> stages[kGroups];
-  float maxima[kGroups][Config::kTileQ], sums[kGroups][Config::kTileQ];
-  TileNote notes[kGroups];
+  LatentStage<Config> stages[kStages];
+  PanelTile<64, kFirstHeld> q[1];  // the channels that registers do not hold
+  RowFactors shrinks[kStages], normalisers;
+  TileNote notes[kStages];
   TokenRing<1> q_ring;
-  Ring<1> near[kGroups], far[kGroups];
+  TokenRing<kStages> ring;
+  Barrier scored[kStages];
+  Ring<1> ends;
   WorkQueue<QueryItem<Config>> work;
 
   JF_INLINE void init() {
-    q_ring.init(kWarps);
-    JF_UNROLL for (int stage = 0; stage < kGroups; ++stage)
-      near[stage].init(kGroupWarps, kGroupWarps), far[stage].init(kGroupWarps, kGroupWarps);
-    work.init(kWarps + kGroupWarps);
+    q_ring.init(kGroupWarps);
+    ring.init(kSummingWarps, kGatheringWarps);
+    JF_UNROLL for (Barrier& barrier : scored)
+      barrier.init(kGroupThreads);
+    ends.init(kSummingWarps, kGroupThreads);
+    work.init(kSummingWarps + kGroupWarps + kGatheringWarps);
   }
 };
 

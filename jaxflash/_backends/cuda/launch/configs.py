@@ -57,7 +57,7 @@ def attention_kernel(
         params_type=params_type,
         config=source.members(common, of_pass, tiling.config),
         definitions=scoring.definitions(call.spec, call.features, wanted_arrays),
-        waits_itself=is_persistent,  # in the warp that claims work
+        waits_itself=is_persistent or tiling.template.waits_itself,
     )
 
 

@@ -13,6 +13,7 @@ class Template(NamedTuple):
     is_persistent: bool  # blocks claim work from a counter, rather than take one item
     uses_tma: bool  # and so takes its inputs as tensor maps
     has_table: bool = True  # of the tiles that a pattern hides, shows or cuts
+    waits_itself: bool = False  # for the last kernel, as persistent ones do when they claim work
 
 
 @dataclass(frozen=True, kw_only=True)

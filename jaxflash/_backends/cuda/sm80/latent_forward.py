@@ -12,10 +12,11 @@ from jaxflash._backends.cuda.sm80 import family
 from jaxflash._backends.cuda.work import forward_pass
 from jaxflash._backends.protocol import dtypes, names
 
-_TEMPLATE = family.template("latent_forward", "ForwardParams")
+_TEMPLATE = family.template("latent_forward", "ForwardParams")._replace(waits_itself=True)
 _ROWS, _TEAM_WARPS = 16, 4
-_STAGE_BYTES, _WORK_BYTES = 4736, 512  # the first is a KeySlice's; the kernel asserts the total
-_SHAPES = (2, 4), (2, 3), (1, 4)  # teams, and their stages. Only 8-bit keys gain from the first.
+_STAGE_BYTES, _WORK_BYTES = 4736, 2048  # the first is a KeySlice's; the kernel asserts the total
+# Teams, and their stages. More loads in flight would only hold up those that start an item.
+_SHAPES = (2, 3), (2, 2), (1, 4)  # the first for 8-bit keys alone
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,15 +11,16 @@ from jaxflash._backends.cuda.work import forward_pass
 from jaxflash._backends.protocol import dtypes, names
 
 _TEMPLATE = family.template("latent_forward", "ForwardParams")
-_TILE = 64  # rows, and keys
+_ROWS, _KEYS = 64, 48  # in a tile
 _RUN = 16  # keys that one warp loads
-_MOST_CHANNELS = 576  # of which shared memory holds three tiles
+_MOST_CHANNELS = 576  # of which shared memory holds three tiles of keys
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     kLoaderRegisters: int
     kLoadsRuns: bool  # by TMA
+    kHeldChannels: int  # of the queries, in registers
     kQueryStages: int = 1
 
 
@@ -32,25 +33,26 @@ def _suits(request: Request) -> bool:
     return fits and request.card.runs_hopper_kernels
 
 
-def _loader_registers(request: Request) -> int:
-    """8-bit keys pass through them, but options need more for the scores."""
-    if not request.features.has_8_bit_keys:
-        return 56
-    return 88 if request.features.count <= 1 else 72
+def _held_channels(request: Request) -> int:
+    """Options need the registers too. At least a panel stays in shared memory."""
+    features = request.features
+    has_room = features.count <= 1 and not (features.has_pattern or features.has_function)
+    return min(384 if has_room else 256, request.sizes.head_dim - 64)
 
 
 def _plan(request: Request) -> ForwardPlan:
     tiling = Tiling(
         template=_TEMPLATE,
         config=Config(
-            kLoaderRegisters=_loader_registers(request),
+            kLoaderRegisters=40,
+            kHeldChannels=_held_channels(request),
             kLoadsRuns=request.spec.page_size % _RUN == 0,
         ),
-        tile_q=_TILE,
-        tile_kv=_TILE,
-        threads=3 * 128,
+        tile_q=_ROWS,
+        tile_kv=_KEYS,
+        threads=4 * 128,
         shared_bytes=family.SHARED_BYTES,
-        packed_heads=decoding.packed_heads(request, _TILE),
+        packed_heads=decoding.packed_heads(request, _ROWS),
         key_box_rows=_RUN,
         takes_shares=True,
     )

@@ -40,6 +40,7 @@ class Pipeline:
     kRunRows: int = 0  # that TMA takes from one page; with 0, the loading group gathers
     kSumsByProduct: bool = False  # see forward_fp8.cuh
     kJoinedChannels: int = 0  # see weight_sums.cuh
+    kHasEightRows: bool = False  # at most; see forward/group.cuh
     kBlocks: int | None = None  # that share a multiprocessor, if several do
 
     @classmethod
@@ -135,6 +136,7 @@ def fit(
         kRunRows=run if run % 8 == 0 else 0,
         kSumsByProduct=_sums_by_product(request) and (tile_q < 192 or heads == 1),  # for registers
         kJoinedChannels=_joined_channels(request, stages, sizes, room),
+        kHasEightRows=request.sizes.query_length * heads <= 8 and not is_backward,
         kBlocks=resident if resident > 1 else None,
     )
     return Tiling(

@@ -30,6 +30,7 @@ class Config:
     kFindsPeaks: bool
     kSplitsKeys: bool
     kTakesShare: bool
+    kStreamsKeys: bool  # as no other tile of queries reads them
     kKeepsRemainder: bool
     kClearsPadding: bool  # see QueryItem
     kLastWaves: int  # that are sorted by length over all their heads; see WorkOrder
@@ -83,6 +84,7 @@ def config(
         kFindsPeaks=finds_peaks,
         kSplitsKeys=pieces is not None,
         kTakesShare=bool(pieces and pieces.are_shared_out),
+        kStreamsKeys=pieces is not None and decoding.fits(call.request, 64),
         kKeepsRemainder=call.spec.keeps_remainder,
         kClearsPadding=clears_padding,
         kLastWaves=_last_waves(call),

@@ -14,12 +14,14 @@ from jaxflash._values import ceil_div
 
 _MOST_BITS = 2**19  # which every GPU's shared memory holds
 _BITS_EACH = 512  # for each entry. More would take longer to read out than the entries to sort.
+_WRITTEN_EACH = 8  # by a thread at once
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     kThreads: int
     kWordsEach: int
+    kEntriesAtOnce: int
     kSharedBytes: int
 
 
@@ -30,7 +32,9 @@ def unique(devices: int, entries: jax.Array, count: int) -> jax.Array:
         return lists.unique_by_sorting(entries, count)
     threads = 32 if columns <= 128 else 256
     each = 2 ** (ceil_div(count, 32 * threads) - 1).bit_length() | 1
-    config = Config(kThreads=threads, kWordsEach=each, kSharedBytes=4 * threads * each + 32)
+    at_once = _WRITTEN_EACH * threads
+    room = 4 * (threads * each + at_once) + 32
+    config = Config(kThreads=threads, kWordsEach=each, kEntriesAtOnce=at_once, kSharedBytes=room)
     groups = (*(math.gcd(x, devices) for x in entries.shape[:-2]), 1)
     type_ = BufferType(entries.shape, entries.dtype, None, groups if max(groups) > 1 else ())
     launches = LaunchList(type_, device.card().starts_early)
