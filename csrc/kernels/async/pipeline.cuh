@@ -94,16 +94,6 @@ struct Barrier {
   }
 };
 
-// Even a barrier that is ready takes some fifty cycles to say so. These two overlap.
-JF_INLINE void wait_for_both(Barrier& first, u32 first_parity, Barrier& second, u32 second_parity) {
-  asm volatile(
-      "{.reg .pred p, q; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-      "mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q; @!p bra again;}" ::
-          "r"(shared_address(&first)),
-      "r"(first_parity), "r"(shared_address(&second)), "r"(second_parity)
-      : "memory");
-}
-
 struct NoConverter {};
 
 template <class Config>
@@ -158,12 +148,6 @@ struct Ring {
   JF_INLINE Barrier& acquire(u32 use) {
     empty[stage(use)].wait(use / kStages % 2 ^ 1);
     return full[stage(use)];
-  }
-  // acquire(use), and source.wait(use).
-  template <int kOthers>
-  JF_INLINE void acquire_to_fill_from(Ring<kOthers>& source, u32 use) {
-    wait_for_both(source.full[source.stage(use)], use / kOthers % 2, empty[stage(use)],
-                  use / kStages % 2 ^ 1);
   }
   JF_INLINE void wait(u32 use) { full[stage(use)].wait(use / kStages % 2); }
   // By each warp that reads the stage, once its last product with it has completed.

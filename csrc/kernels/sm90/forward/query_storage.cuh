@@ -125,7 +125,8 @@ struct Feed {
     // By each converting warp, which then fences and announces the stage.
     template <class Element>
     JF_INLINE void convert(Room& room, u32 step, const float* scales, int warp) {
-      this->acquire_to_fill_from(arrived, step);
+      arrived.wait(step);
+      this->acquire(step);
       sm90::convert<Config, Element>(room.ready[this->stage(step)],
                                      room.arrived[arrived.stage(step)], scales, warp);
       arrived.release(step);
