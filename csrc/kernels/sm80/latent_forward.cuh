@@ -2,7 +2,7 @@
 // first channels of k. Memory bounds it, and wgmma would spend its time on 48 rows of padding.
 //
 // Teams of four warps take alternate tiles of keys, and join their results at the end. Each warp
-// loads a quarter of the channels for itself, several tiles ahead. It finds their part of the
+// loads a quarter of the channels for itself, a few tiles ahead. It finds their part of the
 // scores, adds up its team's parts, and sums its own channels of the output. So a tile takes one
 // barrier, and 8-bit keys are never stored wider.
 #pragma once
