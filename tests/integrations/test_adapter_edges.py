@@ -4,7 +4,6 @@ import importlib.util
 import sys
 
 import equinox as eqx
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +13,8 @@ from layers import assert_same, normal
 import jaxflash
 import jaxflash.equinox
 import jaxflash.flax
-import jaxflash.haiku
 
+hk = pytest.importorskip("haiku")
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
