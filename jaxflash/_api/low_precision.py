@@ -69,7 +69,7 @@ def quantize(operands: Operands, spec: Spec, mask: Mask | None) -> tuple[Operand
     def for_queries(x: jax.Array) -> jax.Array:
         return jnp.repeat(x, query.shape[2] // x.shape[2], 2)
 
-    key_mean, value_mean = _mean(key, is_key), _mean(value, is_key)
+    key_mean, value_mean = _rough_mean(key, is_key), _rough_mean(value, is_key)
     key, value = _only(key - key_mean, is_key), _only(value - value_mean, is_key)
     live_query, scale = _only(query, is_query), _length_first_side(sides.scale)
     score_shift = scale * (live_query * for_queries(key_mean)).sum(-1, keepdims=True)
@@ -81,7 +81,8 @@ def quantize(operands: Operands, spec: Spec, mask: Mask | None) -> tuple[Operand
     query, key = _rotated_by_head(query, query_factor), _rotated(key * key_factor)
     query, query_scale = _rounded(_only(query, is_query), _bound(query_spread * query_factor))
     key, key_scale = _rounded(key, _bound(key_spread * key_factor))
-    value, value_scale = _rounded(value, _largest(value))
+    centred, (value, value_scale) = value, _rounded(value, _largest(value))
+    value_mean += _mean(_rounding_error(centred * (1 / value_scale)), is_key) * value_scale
     scale = (scale * query_scale * for_queries(key_scale)).swapaxes(1, 2)[:, None]
 
     sinks, spec = None, replace(spec, highest_precision=False)
@@ -143,13 +144,16 @@ def _finite(x: jax.Array) -> jax.Array:
 
 
 def _mean(x: jax.Array, is_live: jax.Array | None) -> jax.Array:
-    """Only roughly, which is enough: where all tokens are live, of a sample."""
     if is_live is None:
-        step = x.shape[1] // _SAMPLE | 1
-        x = x[:, step // 2 :: step]  # the first token is often a sink, and far from the rest
         return (_finite(x) * (1 / max(x.shape[1], 1))).sum(1, keepdims=True)
     tokens = _used(x, is_live).sum(1, keepdims=True, dtype=jnp.float32)
     return (_finite(_only(x, is_live)) * (1 / jnp.maximum(tokens, 1))).sum(1, keepdims=True)
+
+
+def _rough_mean(x: jax.Array, is_live: jax.Array | None) -> jax.Array:
+    """Of a sample, where all tokens are live."""
+    step = x.shape[1] // _SAMPLE | 1 if is_live is None else 1
+    return _mean(x[:, step // 2 :: step], is_live)  # the first token is often a sink
 
 
 def _largest(x: jax.Array) -> jax.Array:
@@ -158,7 +162,7 @@ def _largest(x: jax.Array) -> jax.Array:
 
 def _size(x: jax.Array, is_live: jax.Array | None, largest: jax.Array) -> jax.Array:
     """A channel's mean magnitude, which is at least the share of its largest."""
-    return jnp.maximum(_mean(abs(x), is_live), largest * (1 / max(x.shape[1], 1)))
+    return jnp.maximum(_rough_mean(abs(x), is_live), largest * (1 / max(x.shape[1], 1)))
 
 
 def _balance(query_size: jax.Array, key_size: jax.Array) -> list[jax.Array]:
@@ -200,6 +204,12 @@ def _bound(spreads: jax.Array) -> jax.Array:
     a pass, gains nothing."""
     largest = quantizing.fitting_scale(spreads.max(-1, keepdims=True), 1)
     return largest * jnp.linalg.norm(spreads / largest, axis=-1, keepdims=True)
+
+
+def _rounding_error(x: jax.Array) -> jax.Array:
+    """Its mean is not 0 where x takes few values, and may exceed an output over many keys."""
+    # XLA may drop a cast to FP8 and back.
+    return x - jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=3)
 
 
 def _rounded(x: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:

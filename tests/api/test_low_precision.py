@@ -62,6 +62,14 @@ def test_the_error_on_what_models_give(backend, change):
         assert error(np.asarray(jaxflash.dot_product_attention(*rounded)), exact) > MOST_ERROR
 
 
+@pytest.mark.parametrize("options", [{}, dict(key_value_seq_lengths=np.int32([16000]))])
+def test_values_that_take_few_numbers_leave_no_bias(backend, options):
+    """As those of `jax.random.normal` in bfloat16 do. Their rounding errors do not average out."""
+    problem = random_problem(1, 16, 1, 64, key_length=16384, **options)
+    problem = replace(problem, value=(np.round(problem.value * 4) / 4).astype(problem.value.dtype))
+    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
+
+
 def test_an_offset_of_the_values_costs_nothing(backend):
     problem = with_offsets(random_problem(1, 64, 2, 64, key_length=512, dtype="float32"), value=200)
     mean = problem.value.mean(1, keepdims=True)
