@@ -17,6 +17,7 @@ from jaxflash._api import quantizing
 from jaxflash._masks import Dense, Mask, reach
 from jaxflash._rules import inference
 from jaxflash._spec import live
+from jaxflash._spec.dtypes import FP8
 from jaxflash._spec.operands import Operands
 from jaxflash._spec.sequences import Sequence
 from jaxflash._spec.spec import Spec
@@ -215,4 +216,4 @@ def _rounding_error(x: jax.Array) -> jax.Array:
 def _rounded(x: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     """An infinity becomes NaN."""
     scale = quantizing.fitting_scale(largest)
-    return (x * (1 / scale)).astype(jnp.float8_e4m3fn), scale
+    return (x * (1 / scale)).astype(FP8), scale

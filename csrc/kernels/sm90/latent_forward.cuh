@@ -140,7 +140,7 @@ JF_INLINE void sum_latent_values(const ForwardParams& params, LatentShared<Confi
 template <class Config>
 JF_INLINE void latent_forward(const ForwardParams& params) {
   using Shared = LatentShared<Config>;
-  static_assert(Config::kThreads == 4 * kGroupThreads);
+  static_assert(Config::kTileQ == 64 && Config::kThreads == 4 * kGroupThreads);
   static_assert(!Config::Bias::kIsPresent && !Config::kHasDropout && !Config::kKeepsRemainder);
   // The scoring group takes the first role, which gets all the registers that the others leave.
   constexpr int kForLoader = Config::kLoaderRegisters, kForSums = Config::kValueDim / 4 + 32;
