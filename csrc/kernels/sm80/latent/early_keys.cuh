@@ -1,12 +1,12 @@
-// Memory would idle for some microseconds while split_keys.cuh shares out the keys. So a warp of
-// each block brings into L2 those with which its share starts if the sequences are equally long.
+// A warp fetches the keys with which its block's share starts if the sequences are equally long;
+// see work/early_keys.cuh.
 #pragma once
 
 #include "async/load.cuh"
+#include "work/early_keys.cuh"
 
 namespace jaxflash::sm80 {
 
-// What this reads is older than the last kernel, so it need not wait for that.
 template <class Config>
 JF_INLINE void prefetch_early_keys(const ForwardParams& params) {
 #if __CUDA_ARCH__ >= 900
@@ -18,16 +18,11 @@ JF_INLINE void prefetch_early_keys(const ForwardParams& params) {
   const int example = blockIdx.x * ceil_div(examples, int(gridDim.x));
   if (example >= examples || problem.heads > Config::kPackedHeads || lane_index() >= kAtOnce)
     return;
-  const Band band = problem.sequence(example).band;
-  const Span keys = band.keys_for(band.queries());
-  const PageTable table = {problem.page_table.matrix<int>(example, 0), Config::kPageSize,
-                           problem.key_rows / Config::kPageSize};
   const int entry = problem.key_sharing.entry(u32(example) / problem.sequences_per_batch);
   const auto cache = params.k.rows<Cached>(entry, 0, 0, problem.key_rows);
-  const int least = greater(keys.begin, keys.end - kRows);
-#pragma unroll 1
-  for (int key = keys.end - 1 - lane_index(); key >= least; key -= kAtOnce)
-    prefetch(cache.at(table.row(key), 0), Config::kHeadDim * sizeof(Cached));
+  for_each_early_run<Config::kPageSize, kRows, 1>(
+      problem, example, lane_index(), kAtOnce,
+      [&](int row) { prefetch(cache.at(row, 0), Config::kHeadDim * sizeof(Cached)); });
 #endif
 }
 

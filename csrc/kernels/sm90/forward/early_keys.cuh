@@ -1,9 +1,8 @@
-// In decoding, memory would idle for some microseconds while split_keys.cuh lists the pieces. So a
-// spare thread of each block brings into L2 the last keys and values of one head of an early
-// sequence, with which some piece is likely to start.
+// A spare thread fetches keys and values of one head of an early sequence; see work/early_keys.cuh.
 #pragma once
 
 #include "async/load.cuh"
+#include "work/early_keys.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -12,7 +11,6 @@ JF_INLINE void prefetch_for(const Tile (&)[kStages], const TensorMap& map, Corne
   prefetch<Tile>(map, from);
 }
 
-// What this reads is older than the last kernel, so it need not wait for that.
 template <class Config, class Shared>
 JF_INLINE void prefetch_early_keys(const ForwardParams& params, Shared& shared) {
   // All at once, they would hold up the loads that finding the first piece takes.
@@ -23,21 +21,12 @@ JF_INLINE void prefetch_early_keys(const ForwardParams& params, Shared& shared) 
   const int example = blockIdx.x / problem.kv_heads, head = blockIdx.x % problem.kv_heads;
   const int batch = u32(example) / problem.sequences_per_batch;
   if (batch >= problem.batch) return;
-  const Sequence& sequence = problem.sequence(example);
-  const Span runs = sequence.band.keys_for(sequence.band.queries()).tiles(kRun);
-  const int least = greater(runs.begin, runs.end - kRows / kRun);
-#pragma unroll 1
-  for (int run = runs.end - 1; run >= least; --run) {
-    int row = sequence.key_start + run * kRun;
-    if constexpr (kPageSize > 0) {
-      const auto numbers = problem.page_table.matrix<int>(example, 0);
-      row = PageTable{numbers, kPageSize, problem.key_rows / kPageSize}.row(row);
-    }
+  for_each_early_run<kPageSize, kRows, kRun>(problem, example, 0, 1, [&](int row) {
     prefetch_for(shared.k.landing(), params.k, {problem.key_sharing.entry(batch), head, row});
     if constexpr (Shared::kLoadsValues)
       prefetch_for(shared.v.landing(), params.v, {problem.value_sharing.entry(batch), head, row});
     __nanosleep(kRun * kNanosecondsEach);
-  }
+  });
 }
 
 }  // namespace jaxflash::sm90

@@ -81,68 +81,66 @@ struct QueryProducer {
     if constexpr (kIsBackward) shared.d_out_ring.load(shared.d_out, round, params.d_out, tile);
   }
 
-  JF_INLINE void claim_and_load_queries() const {
+  JF_INLINE WorkOrder begin_claiming() const {
     prefetch_map(params.q);
     follow_last_kernel();
-    const WorkOrder order = Work::order(params, gridDim.x);
+    return Work::order(params, gridDim.x);
+  }
+
+  // The index of the block's next item, which may lie past the order's end.
+  JF_INLINE u32 next_index(const WorkOrder& order, u32 round, bool is_first) const {
+    if (order.size() <= gridDim.x) return is_first ? blockIdx.x : order.size();
+    // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
+    // this warp no registers for it.
+    const bool is_fixed =
+        greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
+    return is_fixed ? fixed_item(round) : claim(params.work_counter);
+  }
+
+  // Returns false for an unused slot.
+  JF_INLINE bool begin_item(WorkItem item, u32 round) const {
+    Work& work = shared.work.reserve(round);
+    if (!work.describe(params, item)) return false;
+    shared.work.publish(round);
+    load_queries(work, round);
+    return true;
+  }
+
+  JF_INLINE void claim_and_load_queries() const {
+    const WorkOrder order = begin_claiming();
     u32 round = 0;
     const auto take = [&](u32 index) {
-      Work& work = shared.work.reserve(round);
-      if (!work.describe(params, order[index])) return;
-      shared.work.publish(round);
-      load_queries(work, round);
-      shared.work.await_request(round++);
+      if (begin_item(order[index], round)) shared.work.await_request(round++);
     };
     if constexpr (Config::kTakesShare) {
       const ItemRange share = Work::own_share(params);
       for (u32 index = share.first; index < share.end; index += share.stride) take(index);
     } else {
-      const bool one_each = order.size() <= gridDim.x;
-      // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
-      // this warp no registers for it.
-      const bool is_fixed =
-          greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
-      for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
-           index < order.size(); index = one_each   ? order.size()
-                                         : is_fixed ? fixed_item(round)
-                                                    : claim(params.work_counter))
+      for (u32 index = next_index(order, 0, true); index < order.size();
+           index = next_index(order, round, false))
         take(index);
     }
     shared.work.close(round);
   }
 
-  // For a group that gathers. No warp is spare, so the first also claims each item, as soon as the
-  // last one's loads have started.
-  template <class Body>
-  JF_INLINE void for_each_item_as_group(int warp, Body body) const {
+  JF_INLINE void claim_one(u32 round) const {
+    const WorkOrder order = round == 0 ? begin_claiming() : Work::order(params, gridDim.x);
+    for (bool is_first = round == 0;; is_first = false) {
+      const u32 index = next_index(order, round, is_first);
+      if (index >= order.size()) return shared.work.close(round);
+      if (begin_item(order[index], round)) return;
+    }
+  }
+
+  // No warp is spare, so the first also claims each item, as soon as the last one's loads have
+  // started.
+  JF_INLINE void gather(int warp) const {
+    u32 step = 0;
     for (u32 round = 0;; ++round) {
       if (warp == 0 && elect_one()) claim_one(round);
       __syncwarp();
       const Work& work = shared.work.wait(round);
       if (work.is_end) return;
-      body(work);
-      shared.work.done(round).arrive();
-    }
-  }
-
-  JF_INLINE void claim_one(u32 round) const {
-    if (round == 0) prefetch_map(params.q), follow_last_kernel();
-    const WorkOrder order = Work::order(params, gridDim.x);
-    Work& work = shared.work.reserve(round);
-    for (bool is_first = round == 0;; is_first = false) {
-      const u32 index = order.size() > gridDim.x ? claim(params.work_counter)
-                        : is_first               ? blockIdx.x
-                                                 : ~0u;
-      if (index >= order.size()) return shared.work.publish(round, true);
-      if (work.describe(params, order[index])) break;
-    }
-    shared.work.publish(round);
-    load_queries(work, round);
-  }
-
-  JF_INLINE void gather(int warp) const {
-    u32 step = 0;
-    for_each_item_as_group(warp, [&](const Work& work) {
       UpcomingRows<Config> upcoming(work, warp);
       work.for_each_key_tile([&](TileVisit visit, int left) {
         // Several computing groups leave no registers for looking ahead.
@@ -165,7 +163,8 @@ struct QueryProducer {
         }
         ++step;
       });
-    });
+      shared.work.done(round).arrive();
+    }
   }
 
   // Calls acquired() once the stage is free.

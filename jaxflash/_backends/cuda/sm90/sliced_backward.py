@@ -41,7 +41,7 @@ def _launch(call: GpuCall, panels: Panels) -> KeyPass:
     )
     params = key_pass.params(call, plan, done)
     last: Params = dict(alignment=Unset(0, 64), by_queries=tile_table.classify(call, tilings[0]))
-    sliced.launch(call, panels, tilings, query_pass.config(call, config), params, last)
+    sliced.launch(call, panels, tilings, query_pass.config(call, config, tilings[0]), params, last)
     return done
 
 

@@ -58,7 +58,7 @@ def _launch(call: GpuCall, plan: Panels) -> Results:
         problem=call.problem(),
     )
     config = Config(kSettlesEvery=call.request.settled_keys // plan.tile_kv)
-    sliced.launch(call, plan, tilings, query_pass.config(call, config), params, {})
+    sliced.launch(call, plan, tilings, query_pass.config(call, config, tilings[0]), params, {})
     return results
 
 

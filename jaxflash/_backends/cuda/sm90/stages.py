@@ -40,7 +40,6 @@ class Pipeline:
     kRunRows: int = 0  # that TMA takes from one page; with 0, the loading group gathers
     kSumsByProduct: bool = False  # see forward_fp8.cuh
     kJoinedChannels: int = 0  # see weight_sums.cuh
-    kHasEightRows: bool = False  # at most; see forward/group.cuh
     kBlocks: int | None = None  # that share a multiprocessor, if several do
 
     @classmethod
@@ -128,7 +127,6 @@ def fit(
         return fit(request, template, tile_q, fewer, choices, is_backward, resident)
     run = math.gcd(page_size, tile_kv)
     heads = 1 if is_backward else decoding.packed_heads(request, tile_q)
-    rows = request.sizes.query_length * heads
     converting_warps = features.has_8_bit_keys * _converting_warps(request, tile_q, tile_kv)
     pipeline = Pipeline.of(
         stages,
@@ -137,7 +135,6 @@ def fit(
         kRunRows=run if run % 8 == 0 else 0,
         kSumsByProduct=_sums_by_product(request) and (tile_q < 192 or heads == 1),  # for registers
         kJoinedChannels=_joined_channels(request, stages, sizes, room),
-        kHasEightRows=rows <= 8 and not (is_backward or request.is_batch_invariant),
         kBlocks=resident if resident > 1 else None,
     )
     return Tiling(

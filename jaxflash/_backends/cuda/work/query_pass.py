@@ -31,6 +31,7 @@ class Config:
     kSplitsKeys: bool
     kTakesShare: bool
     kStreamsKeys: bool  # as no other tile of queries reads them
+    kHasEightRows: bool  # at most, in a call that splits its keys; see sm90/forward/group.cuh
     kKeepsRemainder: bool
     kClearsPadding: bool  # see QueryItem
     kLastWaves: int  # that are sorted by length over all their heads; see WorkOrder
@@ -65,15 +66,14 @@ def _last_waves(call: GpuCall) -> int:
     return 4 if kinds and Blocks not in kinds else 2
 
 
-def config(
-    call: GpuCall, of_pass: Any, pieces: Pieces | None = None, clears_padding: bool = False
-) -> Config:
+def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = None) -> Config:
     # On Hopper, FP8 becomes float16 in a quarter of the instructions, and that suits probabilities.
     # A token's scale could take it out of that range.
     widens_values = call.features.has_8_bit_keys and not (
         call.features.has_fp8_query or call.features.has_token_scales or call.spec.value_dim
     )
     finds_peaks = call.spec.returns_max_logit and not (call.outcome or call.tangents)
+    rows = call.sizes.query_length * tiling.packed_heads
     return Config(
         of_pass=of_pass,
         Cached=cached_type(call),
@@ -85,8 +85,9 @@ def config(
         kSplitsKeys=pieces is not None,
         kTakesShare=bool(pieces and pieces.are_shared_out),
         kStreamsKeys=pieces is not None and decoding.fits(call.request, 64),
+        kHasEightRows=pieces is not None and rows <= 8 and not call.request.is_batch_invariant,
         kKeepsRemainder=call.spec.keeps_remainder,
-        kClearsPadding=clears_padding,
+        kClearsPadding=tiling.clears_padding,
         kLastWaves=_last_waves(call),
     )
 
@@ -122,7 +123,5 @@ def launch(
         query_shift=Int32(query_shift),
         problem=call.problem(),
     )
-    kernel = configs.attention_kernel(
-        call, tiling, config(call, of_pass, pieces, tiling.clears_padding)
-    )
+    kernel = configs.attention_kernel(call, tiling, config(call, of_pass, tiling, pieces))
     call.launches.launch(kernel, blocks, params)

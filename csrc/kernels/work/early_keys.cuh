@@ -1,0 +1,32 @@
+// In decoding, memory would idle for some microseconds while split_keys.cuh lists the pieces. So
+// each block brings into L2 the last keys of one sequence, with which some piece is likely to
+// start.
+#pragma once
+
+#include "core/ptx.cuh"
+#include "semantics/pages.h"
+
+namespace jaxflash {
+
+// Calls fetch(first row in the key's array) for runs of kRun keys. It counts back from the
+// sequence's end, through about kRows keys, and takes every `stride`th run from the `first`.
+//
+// What this reads is older than the last kernel, so it need not wait for that.
+template <int kPageSize, int kRows, int kRun, class Fetch>
+JF_INLINE void for_each_early_run(const Problem& problem, int example, int first, int stride,
+                                  Fetch fetch) {
+  const Sequence& sequence = problem.sequence(example);
+  const Span runs = sequence.band.keys_for(sequence.band.queries()).tiles(kRun);
+  const int least = greater(runs.begin, runs.end - kRows / kRun);
+#pragma unroll 1
+  for (int run = runs.end - 1 - first; run >= least; run -= stride) {
+    int row = sequence.key_start + run * kRun;
+    if constexpr (kPageSize > 0) {
+      const auto numbers = problem.page_table.matrix<int>(example, 0);
+      row = PageTable{numbers, kPageSize, problem.key_rows / kPageSize}.row(row);
+    }
+    fetch(row);
+  }
+}
+
+}  // namespace jaxflash
