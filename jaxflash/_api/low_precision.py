@@ -24,6 +24,7 @@ from jaxflash._spec.spec import Spec
 from jaxflash._values import describe, with_rank
 
 _SAMPLE = 1024  # tokens, roughly
+_MOST_GAIN = 2.0**127  # which only a channel that stays under 1e-35 asks for
 
 
 class Removed(NamedTuple):
@@ -72,18 +73,17 @@ def quantize(operands: Operands, spec: Spec, mask: Mask | None) -> tuple[Operand
 
     key_mean, value_mean = _rough_mean(key, is_key), _rough_mean(value, is_key)
     key, value = _only(key - key_mean, is_key), _only(value - value_mean, is_key)
-    live_query, scale = _only(query, is_query), _length_first_side(sides.scale)
-    score_shift = scale * (live_query * for_queries(key_mean)).sum(-1, keepdims=True)
-    query_spread, key_spread = _largest(live_query), _largest(key)
+    query, scale = _only(query, is_query), _length_first_side(sides.scale)
+    score_shift = scale * (query * for_queries(key_mean)).sum(-1, keepdims=True)
+    query_spread, key_spread = _largest(query), _largest(key)
     query_factor, key_factor = _balance(
         _size(query, is_query, query_spread), _size(key, is_key, key_spread)
     )
-    query_factor = for_queries(query_factor)
-    query, key = _rotated_by_head(query, query_factor), _rotated(key * key_factor)
-    query, query_scale = _rounded(_only(query, is_query), _bound(query_spread * query_factor))
-    key, key_scale = _rounded(key, _bound(key_spread * key_factor))
-    centred, (value, value_scale) = value, _rounded(value, _largest(value))
-    value_mean += _mean(_rounding_error(centred * (1 / value_scale)), is_key) * value_scale
+    query, query_scale = _rotated(query, query_spread, for_queries(query_factor))
+    key, key_scale = _rotated(key, key_spread, key_factor)
+    value_scale = quantizing.fitting_scale(_largest(value))
+    value *= 1 / value_scale
+    value_mean += _mean(_rounding_error(value), is_key) * value_scale
     scale = (scale * query_scale * for_queries(key_scale)).swapaxes(1, 2)[:, None]
 
     sinks, spec = None, replace(spec, highest_precision=False)
@@ -92,7 +92,7 @@ def quantize(operands: Operands, spec: Spec, mask: Mask | None) -> tuple[Operand
         sinks = jnp.where(has_sink, _length_first_side(sides.sinks), -np.inf)
         sinks = inference.without_derivatives(lambda x: x, spec, is_rounded=True)(sinks)
         spec = replace(spec, returns_residual=True)
-    arrays = (_length_first(x, spec) for x in (query, key, value))
+    arrays = (_length_first(x, spec) for x in (query, key, value.astype(FP8)))
     removed = Removed(score_shift, for_queries(value_mean), for_queries(value_scale), sinks)
     return Operands._make([*arrays, sides._replace(scale=scale, sinks=None)]), spec, removed
 
@@ -186,18 +186,15 @@ def _rotation(size: int) -> np.ndarray:
     return (signs * (np.cos(angles) + np.sin(angles)) / np.sqrt(size)).astype(np.float32)
 
 
-def _rotated(x: jax.Array) -> jax.Array:
-    matrix = _rotation(x.shape[-1]).astype(jnp.bfloat16)
-    return (x.astype(jnp.bfloat16) @ matrix).astype(jnp.float32)
-
-
-def _rotated_by_head(x: jax.Array, factors: jax.Array) -> jax.Array:
-    """`_rotated(x * factors)`, with one pass fewer."""
-    matrices = factors[:, 0, :, :, None] * _rotation(x.shape[-1])[None, None]
-    matrices = jnp.broadcast_to(matrices, (len(x), *matrices.shape[1:]))
+def _rotated(x: jax.Array, spreads: jax.Array, factors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x * factors`, rotated and rounded, and its scale. One product does it all, in one pass."""
+    scale = quantizing.fitting_scale(_bound(spreads * factors))
+    gains = jnp.minimum(factors / scale, _MOST_GAIN)
+    matrices = gains[:, 0, :, :, None] * _rotation(x.shape[-1])[None, None]
     axes = ((3,), (2,)), ((0, 2), (0, 1))
+    x = jnp.where(abs(x) < np.inf, x, np.nan)  # a cast within a product may saturate an infinity
     rotated = jax.lax.dot_general(x.astype(jnp.bfloat16), matrices.astype(jnp.bfloat16), axes)
-    return rotated.swapaxes(1, 2).astype(jnp.float32)
+    return rotated.astype(FP8).swapaxes(1, 2), scale
 
 
 def _bound(spreads: jax.Array) -> jax.Array:
@@ -211,9 +208,3 @@ def _rounding_error(x: jax.Array) -> jax.Array:
     """Its mean is not 0 where x takes few values, and may exceed an output over many keys."""
     # XLA may drop a cast to FP8 and back.
     return x - jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=3)
-
-
-def _rounded(x: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An infinity becomes NaN."""
-    scale = quantizing.fitting_scale(largest)
-    return (x * (1 / scale)).astype(FP8), scale

@@ -168,6 +168,23 @@ def test_an_infinity_shows_and_stays_in_its_head(backend):
     assert is_finite[..., 0, :].all() and not is_finite[..., 1, 0].any()
 
 
+@pytest.mark.parametrize(("name", "spoiled"), [("query", np.s_[3]), ("key", np.s_[:])])
+def test_an_infinity_is_not_rounded_to_the_largest_number(backend, name, spoiled):
+    problem = random_problem(1, 1024, 2, 128)
+    getattr(problem, name)[0, 3, 1, 0] = np.inf
+    expected = np.zeros((1024, 2), bool)
+    expected[spoiled, 1] = True
+    np.testing.assert_array_equal(np.isnan(run(problem)[0][0].astype(np.float32)).any(-1), expected)
+
+
+def test_a_query_head_near_the_least_normal_number_stays_finite(backend):
+    problem = random_problem(1, 64, 2, 64, key_heads=1)
+    problem.query[:, :, 0] /= 1024
+    problem.query[:, :, 1] = 1e-37 * (np.arange(64) == 0)
+    problem.key[...] *= 1024
+    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
+
+
 def test_shared_keys_more_batch_axes_and_no_keys(on_cpu):
     query, key = random_array(2, 3, 20, 4, 16).astype("f4"), random_array(40, 2, 16).astype("f4")
     attend = quick_jit(jaxflash.dot_product_attention, static_argnames="low_precision")
