@@ -25,6 +25,7 @@ from reference import random_array, random_problem
 
 import jaxflash
 from jaxflash._backends.cuda import device
+from jaxflash._backends.cuda.sm90 import listed_backward
 from jaxflash._backends.listed import gathered
 
 TOKENS, BLOCKS = "sm90/listed_backward", "sm90/listed_block_backward"
@@ -123,6 +124,16 @@ def test_results_and_gradients_equal_those_under_the_mask(backend, name, route):
         assert_equals_masked(*build(name))
     if backend == "gpu" and route == "gather" and device.card().runs_hopper_kernels:
         assert kernels & {TOKENS, BLOCKS} == {CASES[name][5]} - {None}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_size", "latent"), [(32, False), (192, True)])
+def test_sweeps_may_start_anywhere_in_a_list(monkeypatch, head_size, latent):
+    """More queries than run at once, with lists of 0 to 8 tiles."""
+    monkeypatch.setattr(listed_backward, "_FAR_PAST_L2", 0)
+    problem = random_problem(1, 900, 2, head_size, key_heads=1, is_causal=True)
+    with forced("gather"):
+        assert_equals_masked(problem, random_lists(problem, 320), 1, latent)
 
 
 @pytest.mark.parametrize("route", ROUTES)

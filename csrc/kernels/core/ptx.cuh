@@ -32,10 +32,6 @@ JF_INLINE T load_global(const T* address) {
   return *address;
 }
 
-JF_INLINE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 JF_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -197,6 +193,12 @@ JF_INLINE u32 increment_ordered(u32* address) {
                : "l"(address)
                : "memory");
   return old;
+}
+
+JF_INLINE void raise_to(u32* address, u32 value, bool condition) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.max.u32 [%0], %1;}" ::"l"(address),
+      "r"(value), "r"(int(condition)));
 }
 
 JF_INLINE void increment_release(u64* address) {

@@ -15,6 +15,7 @@
 #include "core/store.cuh"
 #include "math/row_rounding.cuh"
 #include "sm90/listed/step.cuh"
+#include "sm90/listed/sweeps.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -23,7 +24,8 @@ struct ListedBackwardParams {
   Tensor sums;  // zeroed. A row has a key's slabs, in the order of add_slabs().
   const RowStats* stats;
   const float* d_lse;  // or null
-  Side keys, counts;   // each query's visible keys, and how many those are
+  Lead* leads;
+  Side keys, counts;  // each query's visible keys, and how many those are
   Problem problem;
 };
 
@@ -44,6 +46,7 @@ struct ListedShared {
     MatrixTile<typename Config::Element, 64, 2 * kKeys> rests;  // what rounding took from d_scores
   };
   int keys[2][kKeys];  // of each stage, and -1 past the list's end
+  Lead joined[2];
   alignas(4) bool is_peaked[kGroupWarps];
 
   JF_INLINE bool any_is_peaked() const { return *reinterpret_cast<const u32*>(is_peaked); }
@@ -56,6 +59,7 @@ class ListedGroup {
   using Raw = const unsigned short;
   static constexpr int kKeys = Shared::kKeys, kThreads = Config::kThreads;
   using Tile = Fragment<kKeys>;
+  using Walk = Sweeps<Config, kGroup == 1>;  // since the scores wait for the other
   using Step = ListedStep<Config, false, kKeys>;
   static_assert(kThreads == 2 * kGroupThreads && kKeys == kThreads / 8);
   static constexpr int kFirstPanel = kGroup * (Shared::kKeyPanels / 2);
@@ -84,20 +88,23 @@ class ListedGroup {
   }
 
   JF_INLINE void run() {
-    const int tiles = ceil_div(count_, kKeys);
-    if (tiles > 0) start_rows(), start_keys(0, own_key(0)), next_key_ = own_key(tiles > 1);
+    Walk sweeps = {params_.leads, shared_.joined, count_};
+    const int tiles = sweeps.tiles;
+    if (tiles > 0) {
+      sweeps.begin([&] { start_rows(); });
+      start_keys(0, own_key(sweeps, 0)), next_key_ = own_key(sweeps, 1);
+    }
     if constexpr (kGroup == 0) load_terms();
 
-    if (tiles > 0) find_deltas(tiles);
+    if (tiles > 0) find_deltas(sweeps);
 
     Fragment<kPanelCols> dq[greater(kPanels, 1)];
     JF_UNROLL for (int n = 0; n < kPanels; ++n)
       dq[n].clear();
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int step = tiles + tile;
-      begin_step(step, tiles);
-      share_scores(own_rows().summed_along_columns(), step, tile,
+    for (int step = tiles; step < 2 * tiles; ++step) {
+      begin_step(sweeps, step);
+      share_scores(own_rows().summed_along_columns(), sweeps, step,
                    [&](Step& gradient, Tile& probs, Tile& d_probs) {
                      gradient.find_gradients(d_probs, probs, terms_);
                      hand_over(probs, d_probs);
@@ -111,7 +118,7 @@ class ListedGroup {
         add_to_dq(dq, shared_.d_scores, step);
         if (is_peaked) add_to_dq(dq, shared_.rests, step);
       }
-      add_slabs<2 * kGroup>(keys, count_ - tile * kKeys >= kKeys);
+      add_slabs<2 * kGroup>(keys, sweeps.keys_left(step) >= kKeys);
     }
 
     const auto rows = of_heads<typename Config::QueryGradient>(params_.dq);
@@ -160,9 +167,9 @@ class ListedGroup {
     return own;
   }
 
-  // The key of this tile that the thread helps to load.
-  JF_INLINE int own_key(int tile) const {
-    const int place = tile * kKeys + threadIdx.x / 8;
+  // The key of this step that the thread helps to load.
+  JF_INLINE int own_key(const Walk& sweeps, int step) const {
+    const int place = count_ - sweeps.keys_left(step) + threadIdx.x / 8;
     return place < count_ ? load_global(list_ + place) : -1;
   }
 
@@ -181,13 +188,13 @@ class ListedGroup {
     if (threadIdx.x % 8 == 0) shared_.keys[stage][row] = key;
   }
 
-  // Steps count through both sweeps.
-  JF_INLINE void begin_step(int step, int tiles) {
+  JF_INLINE void begin_step(Walk& sweeps, int step) {
     await_own_copies();
     fence_for_async_reads();
     meet<kThreads>(0);
-    if (step + 1 < 2 * tiles) start_keys((step + 1) % 2, next_key_);
-    next_key_ = own_key(step + 2 < tiles ? step + 2 : step + 2 - tiles);
+    if (step + 1 < 2 * sweeps.tiles) start_keys((step + 1) % 2, next_key_);
+    sweeps.begin_step(step);
+    next_key_ = own_key(sweeps, step + 2);
   }
 
   JF_INLINE const auto& own_rows() const {
@@ -199,11 +206,11 @@ class ListedGroup {
   }
 
   // Shared memory bounds the products, so the rows take the registers that dq will have.
-  JF_INLINE void find_deltas(int tiles) {
+  JF_INLINE void find_deltas(Walk& sweeps) {
     PackedFragment<Element, 16 * ceil_div(kGroup == 0 ? Config::kHeadDim : Config::kValueDim, 16)>
         rows;
     DeltaSums deltas;
-    begin_step(0, tiles);
+    begin_step(sweeps, 0);
     const int lane = lane_index();
     JF_UNROLL for (int n = 0; n < rows.kSize / 4; ++n) {
       const char* const own =
@@ -211,9 +218,9 @@ class ListedGroup {
       load_matrices<false>(rows.x + 4 * n, shared_address(own));
     }
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      if (tile > 0) begin_step(tile, tiles);
-      share_scores(rows, tile, tile,
+    for (int step = 0; step < sweeps.tiles; ++step) {
+      if (step > 0) begin_step(sweeps, step);
+      share_scores(rows, sweeps, step,
                    [&](Step&, Tile& probs, Tile& d_probs) { deltas.add(probs, d_probs); });
     }
     if constexpr (kGroup == 0) deltas.subtract_from(terms_, sinks());
@@ -221,7 +228,7 @@ class ListedGroup {
 
   // Group 0 calls use(gradient step, probs, d_probs).
   template <class OwnRows, class Use>
-  JF_INLINE void share_scores(OwnRows&& rows, int step, int tile, Use use) {
+  JF_INLINE void share_scores(OwnRows&& rows, const Walk& sweeps, int step, Use use) {
     const auto& stage = shared_.stages[step % 2];
     auto& exchanged = shared_.d_probs[warp_index() % kGroupWarps];
     Tile probs, d_probs;
@@ -232,16 +239,17 @@ class ListedGroup {
       JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
         exchanged[n][lane_index()] = d_probs.four(4 * n);
       meet<kThreads>(0);
+      sweeps.count_step(step);
     } else {
       start_product<Config::kHeadDim, kOverwrite>(probs, rows, stage.summed_along_columns());
-      const int left = count_ - tile * kKeys;
+      const int left = sweeps.keys_left(step);
       Step gradient(params_.problem, scale_, left < kKeys, [&] {
         const u32 bits = FragmentBits::columns_below(left);
         return FragmentBits{bits, bits};
       });
       await_products<0>(probs);
       gradient.find_probabilities(probs, terms_);
-      if (step > tile) note_peak(probs);
+      if (step >= sweeps.tiles) note_peak(probs);
       meet<kThreads>(0);
       d_probs.clear();
       JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)

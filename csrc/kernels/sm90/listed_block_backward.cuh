@@ -172,7 +172,9 @@ class ListedBlock {
     }
   }
 
-  JF_INLINE auto pattern() const { return pattern_of<Config>(problem_, batch_, 0, {}); }
+  JF_INLINE auto pattern() const {
+    return pattern_of<Config>(problem_, problem_.patterns, batch_, 0, {});
+  }
 
   // By the thread that loaded the row's terms. Returns whether any of the keys is hidden from it.
   JF_INLINE bool describe_row(Step step, typename Shared::Rows& rows) const {

@@ -15,6 +15,7 @@ _BYTES = {
     "core/rows.h": dict(Tensor=32),
     "core/params.h": dict(TensorMap=128, RowStats=8, StatsAndPeak=12, SplitScratch=64, WorkItem=8),
     "math/array_gradients.cuh": dict(ExactSum=264),
+    "sm90/listed/sweeps.cuh": {"sm90::Lead": 16},
     "work/pieces.cuh": dict(Piece=32, SplitQuery=16, PieceCounts=12),
     "work/tile_table.cuh": dict(TileBits=8),
 }

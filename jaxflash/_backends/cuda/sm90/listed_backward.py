@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash._backends.cuda.jit import source
+from jaxflash._backends.cuda.jit import source, structs
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
@@ -25,6 +25,8 @@ from jaxflash._values import ceil_div
 
 _ROWS, _KEYS, _SLAB = 64, 32, 64
 _MOST_CHANNELS = 576  # whose dq the registers hold
+# Bytes of a head's keys and sums. With fewer, keeping blocks together costs about 2%.
+_FAR_PAST_L2 = 96 * 2**20
 _COST = 270  # where values are not the keys' own channels, which halves the additions
 
 
@@ -36,6 +38,7 @@ class Lists(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Config:
     kIsLatent: bool
+    kFollowsLeader: bool  # see listed/sweeps.cuh
     kBlocks: int
     QueryGradient: str
     kAppliesScale: bool
@@ -95,6 +98,7 @@ def _plan(request: Request) -> listed_pass.Plan:
     call = request.call
     config = Config(
         kIsLatent=call.spec.value_dim > 0,
+        kFollowsLeader=call.sizes.key_length * _SLAB * _slabs(call) * (2 + 4) > _FAR_PAST_L2,
         kBlocks=2 if request.widest <= 128 else 1,
         QueryGradient=source.type_name("float32" if call.wanted.scale else call.types[0].dtype),
         kAppliesScale=not call.wanted.scale,
@@ -117,6 +121,9 @@ def _launch(call: GpuCall, plan: listed_pass.Plan) -> tuple[Buffer, Buffer]:
     dq = call.tokens_like(query, call.sizes.head_dim, np.float32 if call.wanted.scale else None)
     sums = call.tokens_like(key, _SLAB * _slabs(call.request.call), np.float32)
     call.launches.zero(sums)
+    leads = call.words(2 * structs.words("sm90::Lead")) if tiling.config.kFollowsLeader else None
+    if leads:
+        call.launches.zero(leads)
     tensors = dict(q=query, k=key, v=value, d_out=outcome.d_out, dq=dq, sums=sums)
     packs = apply(Op.ADD, call.heads(query) // call.heads(key), tiling.tile_q - 1) // tiling.tile_q
     call.launches.launch(
@@ -126,6 +133,7 @@ def _launch(call: GpuCall, plan: listed_pass.Plan) -> tuple[Buffer, Buffer]:
             **{name: call.tensor(x) for name, x in tensors.items()},
             stats=outcome.stats.address,
             d_lse=address_or_null(outcome.d_lse),
+            leads=address_or_null(leads),
             **{name: call.side(x) for name, x in sides.lists._asdict().items()},
             problem=call.problem(),
         ),
