@@ -62,15 +62,6 @@ class RowGather {
 
   JF_INLINE bool has_all_rows() const { return __all_sync(kAllLanes, cache_row_ >= 0); }
 
-  // Brings the first bytes of each row into L2.
-  JF_INLINE void prefetch(Rows<const unsigned short> cache, int bytes) const {
-    const char* const row = reinterpret_cast<const char*>(cache.at(greater(cache_row_, 0), 0));
-    JF_UNROLL for (int first = 0; first < bytes; first += 32 / kWarpRows * 128) {
-      const int byte = first + fresh_lane_index() / kWarpRows * 128;
-      if (cache_row_ >= 0 && byte < bytes) prefetch_line(row + byte);
-    }
-  }
-
   // Where the warp's nth row lies in the cache, or -1. All lanes must ask together.
   JF_INLINE int cache_row(int n) const { return __shfl_sync(kAllLanes, cache_row_, n); }
 

@@ -5,17 +5,21 @@
 // the weights. It holds most of the queries in registers, which leaves shared memory room for three
 // tiles of keys: while one is scored and one is summed, a fourth group loads the next.
 //
+// The summing groups widen 8-bit keys two tiles ahead, while their products run.
+//
 //   scoring group    scores of B | softmax of B | scores of C | softmax of C
 //   summing groups               | A * values   |             | B * values
 //
 //   barriers   filled by              freed by
 //   work, q    the claiming warp      as in forward.cuh
 //   ring       the gathering warps    the summing groups, or for queries the scoring one
+//   widened    the summing groups     nobody; only 8-bit keys pass it
 //   scored     the scoring group      nobody, as the ring guards the stage's weights too
 //   ends       the scoring group      the summing groups, once they have the rows' normalisers
 #pragma once
 
 #include "sm90/latent/loader.cuh"
+#include "sm90/latent/widening.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -71,7 +75,8 @@ class LatentScoring {
     const u32 slot = shared_.ring.stage(use_);
     auto& stage = shared_.stages[slot];
     Fragment<kKeys> scores;
-    shared_.ring.wait(use_);
+    Shared::kIsNarrow ? shared_.widened[slot].wait(use_ / Shared::kStages % 2)
+                      : shared_.ring.wait(use_);
     fence_for_async_reads();  // of these keys, and of the last weights
     begin_products(q_);
     issue_product<kHeld, kOverwrite>(scores, q_,
@@ -107,16 +112,23 @@ class LatentScoring {
 template <class Config>
 JF_INLINE void sum_latent_values(const ForwardParams& params, LatentShared<Config>& shared,
                                  int warp) {
-  constexpr int kHalf = Config::kValueDim / 2;
+  constexpr int kHalf = Config::kValueDim / 2, kAhead = LatentShared<Config>::kStages - 1;
+  constexpr bool kIsNarrow = LatentShared<Config>::kIsNarrow;
   const int first_row = warp % kGroupWarps * 16, first_channel = warp / kGroupWarps * kHalf;
   u32 use = 0;
   for (u32 round = 0;; ++round) {
     const auto& work = shared.work.wait(round);
     if (uniform(int(work.is_end))) return;
+    const int steps = uniform(greater(work.steps, 1));
+    if constexpr (kIsNarrow) {
+      shared.widened[shared.ring.stage(use)].arrive_as_warp();  // which keeps the phases in step
+#pragma unroll 1
+      for (int n = 0; n < lesser(steps, kAhead); ++n) widen_keys(shared, use + 1 + n, warp, [] {});
+    }
     Fragment<kHalf> out = {};
     ++use;  // the queries'
 #pragma unroll 1
-    for (int left = uniform(greater(work.steps, 1)); left > 0; --left, ++use) {
+    for (int left = steps; left > 0; --left, ++use) {
       const u32 slot = shared.ring.stage(use);
       auto& stage = shared.stages[slot];
       shared.scored[slot].wait(use / shared.kStages % 2);
@@ -125,8 +137,12 @@ JF_INLINE void sum_latent_values(const ForwardParams& params, LatentShared<Confi
       start_product<Config::kTileKv, kAdd, true>(
           out, stage.weights.summed_along_columns(0),
           stage.keys.summed_along_rows(first_channel / kPanelCols));
-      await_products<0>(out);
-      shared.ring.release(use);
+      const auto finish = [&] { await_products<0>(out), shared.ring.release(use); };
+      if constexpr (kIsNarrow) {
+        left > kAhead ? widen_keys(shared, use + kAhead, warp, finish) : finish();
+      } else {
+        finish();
+      }
     }
     shared.ends.wait(round);
     const Normalisers normalisers = {shared.normalisers.get(first_row)};

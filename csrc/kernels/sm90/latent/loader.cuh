@@ -15,7 +15,6 @@ struct LatentLoader {
   static constexpr int kWarps = LatentShared<Config>::kGatheringWarps;
   using Gather = RowGather<Stage::kKeys, kWarps>;
   static_assert(Gather::kWarpRows == 16);
-  static constexpr int kPanels = Config::kHeadDim / kPanelCols;
 
   const ForwardParams& params;
   LatentShared<Config>& shared;
@@ -38,11 +37,8 @@ struct LatentLoader {
         const Gather rows = upcoming.next();
         const TileNote note = work.note(visit, left);
         const u32 slot = shared.ring.stage(use);
-        if constexpr (sizeof(typename Config::Cached) == 1) {
-          widen_tile(work, rows, use);
-        } else {
-          copy_tile(work, rows, use);
-        }
+        copy_tile(work, rows, use);
+        if constexpr (Config::kScalesTokens) copy_scales(work, rows, slot);
         if (threadIdx.x == kGroupThreads) shared.notes[slot] = note;
         shared.ring.full[slot].arrive_as_warp(), ++use;
       });
@@ -61,10 +57,10 @@ struct LatentLoader {
 
   // The products wait for these copies, so all else is done before the stage is free.
   JF_INLINE void copy_tile(const Work& work, Gather rows, u32 use) const {
-    Stage& to = shared.stages[shared.ring.stage(use)];
+    auto& to = shared.stages[shared.ring.stage(use)].landing();
     if (Config::kLoadsRuns && rows.has_all_rows()) {
       const Corner from = {work.key_entry, work.kv_head, rows.cache_row(0), Config::kStreamsKeys};
-      return rows.start_run(to.keys, params.k, from, shared.ring.acquire(use));
+      return rows.start_run(to, params.k, from, shared.ring.acquire(use));
     }
     const int lane = fresh_lane_index();
     typename Gather::Source sources[rows.kOwnRows];
@@ -74,45 +70,18 @@ struct LatentLoader {
     }
     Barrier& full = shared.ring.acquire(use);
     JF_UNROLL for (int n = 0; n < rows.kOwnRows; ++n)
-      rows.template start_row<Config::kStreamsKeys>(to.keys, sources[n], n, lane);
+      rows.template start_row<Config::kStreamsKeys>(to, sources[n], n, lane);
     full.await_copies_too();
   }
 
-  // Four lanes take each row of a panel. A thread's 16 bytes land where the first half of what
-  // they become belongs, so it needs no other thread, and no registers while they are on their way.
-  JF_INLINE void widen_tile(const Work& work, Gather rows, u32 use) const {
-    Stage& to = shared.stages[shared.ring.stage(use)];
-    rows.prefetch(work.key_pages.cache, Config::kHeadDim);
-    shared.ring.acquire(use);
-    const int lane = fresh_lane_index();
-    const int place = 16 * warp * kPanelRowBytes + to.keys.swizzled(lane / 4, lane % 4 * 32);
-    const auto start = [&](int panel, int half) {
-      return to.keys.panels[panel] + half * 8 * kPanelRowBytes;
-    };
-    float scales[2] = {};
-    JF_UNROLL for (int half = 0; half < 2; ++half) {
-      const int from = rows.cache_row(8 * half + lane / 4);
-      const auto* const source = work.key_pages.cache.at(greater(from, 0), lane % 4 * 8);
-      JF_UNROLL for (int panel = 0; panel < kPanels; ++panel)
-        start_copy(shared_address(start(panel, half)) + place, source + 32 * panel, from >= 0);
-      end_copies();
-      if (Config::kScalesTokens && from >= 0)
-        scales[half] =
-            load_global(work.token_scales(params.key_scales, work.key_entry).at(from, 0));
+  JF_INLINE void copy_scales(const Work& work, Gather rows, u32 slot) const {
+    const int lane = fresh_lane_index(), from = rows.cache_row(lane);
+    if (lane < Gather::kWarpRows) {
+      const auto scales = work.token_scales(params.key_scales, work.key_entry);
+      start_copy<4>(shared_address(&shared.scales[slot][Gather::kWarpRows * warp + lane]),
+                    scales.at(greater(from, 0), 0), from >= 0);
     }
-    JF_UNROLL for (int half = 0; half < 2; ++half) {
-      half ? await_copies_but<0>() : await_copies_but<1>();
-      const auto narrow = [&](int panel) {
-        return *reinterpret_cast<const uint4*>(start(panel, half) + place);
-      };
-      uint4 next = narrow(0);
-      JF_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        const uint4 piece = next;
-        if (panel + 1 < kPanels) next = narrow(panel + 1);
-        put_widened<Config, typename Config::Element>(start(panel, half), place, piece,
-                                                      scales[half]);
-      }
-    }
+    shared.ring.full[slot].await_copies_too();
   }
 };
 

@@ -17,6 +17,11 @@ struct LatentStage {
     PanelTile<64, Config::kHeldChannels> queries;
   };
   MatrixTile<typename Config::Element, 64, kKeys> weights;
+
+  // Where the cache's keys arrive. Panels of twice the rows put 8-bit ones on every other panel.
+  using Landing = Choose<sizeof(typename Config::Cached) == 1,
+                         PanelTile<2 * kKeys, Config::kHeadDim / 2>, KeyTile<Config, kKeys>>;
+  JF_INLINE Landing& landing() { return reinterpret_cast<Landing&>(keys); }
 };
 
 // Goes from the scoring warps to those that sum the same rows.
@@ -40,22 +45,24 @@ template <class Config>
 struct LatentShared {
   static constexpr int kStages = 3, kSummingWarps = 2 * kGroupWarps, kGatheringWarps = 3;
   static constexpr int kFirstHeld = Config::kHeadDim - Config::kHeldChannels;
+  static constexpr bool kIsNarrow = sizeof(typename Config::Cached) == 1;
 
   LatentStage<Config> stages[kStages];
   PanelTile<64, kFirstHeld> q[1];  // the channels that registers do not hold
   RowFactors shrinks[kStages], normalisers;
+  float scales[kStages][Config::kTileKv];  // of 8-bit tokens
   TileNote notes[kStages];
   TokenRing<1> q_ring;
   TokenRing<kStages> ring;
-  Barrier scored[kStages];
+  Barrier widened[kStages], scored[kStages];
   Ring<1> ends;
   WorkQueue<QueryItem<Config>> work;
 
   JF_INLINE void init() {
     q_ring.init(kGroupWarps);
     ring.init(kSummingWarps, kGatheringWarps);
-    JF_UNROLL for (Barrier& barrier : scored)
-      barrier.init(kGroupThreads);
+    JF_UNROLL for (int slot = 0; slot < kStages; ++slot)
+      widened[slot].init(kSummingWarps), scored[slot].init(kGroupThreads);
     ends.init(kSummingWarps, kGroupThreads);
     work.init(kSummingWarps + kGroupWarps + kGatheringWarps);
   }
