@@ -36,7 +36,8 @@ JF_INLINE void classify(const ClassifyParams& params) {
   if (!keys.empty()) {
     const GlobalNumbers numbers = {GlobalNumbers::of_example<Config>(problem, owner.example),
                                    GlobalNumbers::of_head<Config>(problem, owner.example, head)};
-    coverage = pattern_of<Config>(problem, owner.example, head, numbers).coverage(queries, keys);
+    coverage = pattern_of<Config>(problem, problem.patterns, owner.example, head, numbers)
+                   .coverage(queries, keys);
   }
 
   __shared__ TileBits of_warp[kTeams][kWarps];

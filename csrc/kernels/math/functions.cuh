@@ -49,9 +49,33 @@ struct FunctionScope {
   GlobalNumbers numbers;
 };
 
-template <class Config>
-JF_INLINE auto pattern_of(const Problem& problem, int example, int head, GlobalNumbers numbers) {
-  return Config::Pattern::at(problem.patterns, example, head,
+// A pattern's operands. Finding an example's entry of one takes a division, which is a third of the
+// cost of masking a tile by segments. So the first one's is found beforehand.
+struct PatternOperands {
+  struct Operand {
+    const Side& side;
+    const int* entry;  // the example's, if known
+
+    template <class T>
+    JF_INLINE SideMatrix<T> matrix(int example, int head) const {
+      return side.matrix_of_entry<T>(entry ? *entry : side.entry(example), head);
+    }
+    template <class T>
+    JF_INLINE T scalar(int example, int head) const {
+      return *matrix<T>(example, head).data;
+    }
+  };
+
+  const Side* sides;
+  int first_entry;
+
+  JF_INLINE Operand operator[](int n) const { return {sides[n], n == 0 ? &first_entry : nullptr}; }
+};
+
+template <class Config, class Operands>
+JF_INLINE auto pattern_of(const Problem& problem, const Operands& operands, int example, int head,
+                          GlobalNumbers numbers) {
+  return Config::Pattern::at(operands, example, head,
                              FunctionScope<Config::kSharedArrays>{{problem, example}, numbers});
 }
 
@@ -62,9 +86,10 @@ struct FunctionLeaf {
   FunctionScope<kSharedArrays> scope;
   int offset;
 
-  static JF_INLINE FunctionLeaf at(const Side* operands, int example, int head,
+  template <class Operands>
+  static JF_INLINE FunctionLeaf at(const Operands& operands, int example, int head,
                                    FunctionScope<kSharedArrays> scope) {
-    return {scope, operands[kOperand].scalar<int>(example, head)};
+    return {scope, operands[kOperand].template scalar<int>(example, head)};
   }
   JF_INLINE bool visible(int query, int key) const {
     return Function::visible(scope.arrays, scope.numbers.batch, scope.numbers.head, query + offset,
@@ -93,10 +118,11 @@ struct ClassifiedFunctionLeaf : FunctionLeaf<Function, kSharedArrays, kOperand> 
   static constexpr int kBlock = 64, kAny = 1, kAll = 2;
   SideMatrix<unsigned char> classes;
 
-  static JF_INLINE ClassifiedFunctionLeaf at(const Side* operands, int example, int head,
+  template <class Operands>
+  static JF_INLINE ClassifiedFunctionLeaf at(const Operands& operands, int example, int head,
                                              FunctionScope<kSharedArrays> scope) {
     return {Base::at(operands, example, head, scope),
-            operands[kOperand + 1].matrix<unsigned char>(example, head)};
+            operands[kOperand + 1].template matrix<unsigned char>(example, head)};
   }
   JF_INLINE Coverage coverage(Span queries, Span keys) const {
     const Span positions = {queries.begin + this->offset, queries.end + this->offset};

@@ -17,6 +17,7 @@ struct ExampleValues {
   int example, global_number;
   float scale;
   Sequence sequence;
+  int pattern_entry;  // see PatternOperands
 
   // The scale differs by head only in a forward over FP8.
   template <class Config>
@@ -24,6 +25,7 @@ struct ExampleValues {
     scale = problem.scale.scalar<float>(number, head);
     sequence = problem.sequence(number);
     example = number;
+    if (Config::kHasPattern) pattern_entry = problem.patterns[0].entry(number);
     if (Config::kReadsBatch) global_number = GlobalNumbers::of_example<Config>(problem, number);
   }
 };
@@ -134,7 +136,9 @@ class Scorer {
     if (!Config::kHasPattern || note_.band_cuts())
       visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
     if (Config::kHasPattern && note_.pattern_cuts()) {
-      const auto pattern = pattern_of<Config>(problem_, example.example, head.head, numbers);
+      const PatternOperands operands = {problem_.patterns, example.pattern_entry};
+      const auto pattern =
+          pattern_of<Config>(problem_, operands, example.example, head.head, numbers);
       visible_ &= pattern_bits<kTransposed, kHeads, kCols>(pattern, first);
     }
   }

@@ -205,8 +205,8 @@ using LeafKinds = KindList<Diagonals, Prefix, Chunks, Segments, Blocks, Bits, Ne
 struct Everything {
   static constexpr int kParts = 1;
 
-  template <class... Scope>
-  static JF_INLINE Everything at(const Side*, int, int, Scope...) {
+  template <class Operands, class... Scope>
+  static JF_INLINE Everything at(const Operands&, int, int, Scope...) {
     return {};
   }
   JF_INLINE bool visible(int, int) const { return true; }
@@ -217,8 +217,8 @@ template <class Kind, int kOperand, int... kSizes>
 struct Leaf : Kind {
   static constexpr int kParts = 1;
 
-  template <class... Scope>
-  static JF_INLINE Leaf at(const Side* operands, int example, int head, Scope...) {
+  template <class Operands, class... Scope>
+  static JF_INLINE Leaf at(const Operands& operands, int example, int head, Scope...) {
     return {{operands[kOperand].template matrix<typename Kind::Value>(example, head), kSizes...}};
   }
 };
@@ -228,8 +228,8 @@ struct Not {
   static constexpr int kParts = Inner::kParts;
   Inner inner;
 
-  template <class... Scope>
-  static JF_INLINE Not at(const Side* operands, int example, int head, Scope... scope) {
+  template <class Operands, class... Scope>
+  static JF_INLINE Not at(const Operands& operands, int example, int head, Scope... scope) {
     return {Inner::at(operands, example, head, scope...)};
   }
   JF_INLINE bool visible(int query, int key) const { return !inner.visible(query, key); }
@@ -244,8 +244,8 @@ struct Combined {
   First first;
   Second second;
 
-  template <class... Scope>
-  static JF_INLINE Combined at(const Side* operands, int example, int head, Scope... scope) {
+  template <class Operands, class... Scope>
+  static JF_INLINE Combined at(const Operands& operands, int example, int head, Scope... scope) {
     return {First::at(operands, example, head, scope...),
             Second::at(operands, example, head, scope...)};
   }

@@ -45,9 +45,13 @@ struct Side {
   JF_INLINE int own_head(int head) const { return lesser(head, heads - 1); }
 
   template <class T>
-  JF_INLINE SideMatrix<T> matrix(int example, int head) const {
-    const i64 index = i64(entry(example)) * heads + own_head(head);
+  JF_INLINE SideMatrix<T> matrix_of_entry(int own_entry, int head) const {
+    const i64 index = i64(own_entry) * heads + own_head(head);
     return {static_cast<const T*>(data) + index * rows * cols, rows, cols};
+  }
+  template <class T>
+  JF_INLINE SideMatrix<T> matrix(int example, int head) const {
+    return matrix_of_entry<T>(entry(example), head);
   }
   template <class T>
   JF_INLINE T scalar(int example, int head) const {

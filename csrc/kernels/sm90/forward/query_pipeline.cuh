@@ -81,54 +81,50 @@ struct QueryProducer {
     if constexpr (kIsBackward) shared.d_out_ring.load(shared.d_out, round, params.d_out, tile);
   }
 
-  JF_INLINE WorkOrder begin_claiming() const {
-    prefetch_map(params.q);
-    follow_last_kernel();
-    return Work::order(params, gridDim.x);
-  }
-
-  // The index of the block's next item, which may lie past the order's end.
-  JF_INLINE u32 next_index(const WorkOrder& order, u32 round, bool is_first) const {
-    if (order.size() <= gridDim.x) return is_first ? blockIdx.x : order.size();
-    // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
-    // this warp no registers for it.
-    const bool is_fixed =
-        greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
-    return is_fixed ? fixed_item(round) : claim(params.work_counter);
-  }
-
   // Returns false for an unused slot.
-  JF_INLINE bool begin_item(WorkItem item, u32 round) const {
+  JF_INLINE bool begin_item(const WorkOrder& order, u32 index, u32 round) const {
     Work& work = shared.work.reserve(round);
-    if (!work.describe(params, item)) return false;
+    if (!work.describe(params, order[index])) return false;
     shared.work.publish(round);
     load_queries(work, round);
     return true;
   }
 
   JF_INLINE void claim_and_load_queries() const {
-    const WorkOrder order = begin_claiming();
+    prefetch_map(params.q);
+    follow_last_kernel();
+    const WorkOrder order = Work::order(params, gridDim.x);
     u32 round = 0;
     const auto take = [&](u32 index) {
-      if (begin_item(order[index], round)) shared.work.await_request(round++);
+      if (begin_item(order, index, round)) shared.work.await_request(round++);
     };
     if constexpr (Config::kTakesShare) {
       const ItemRange share = Work::own_share(params);
       for (u32 index = share.first; index < share.end; index += share.stride) take(index);
     } else {
-      for (u32 index = next_index(order, 0, true); index < order.size();
-           index = next_index(order, round, false))
+      const bool one_each = order.size() <= gridDim.x;
+      // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
+      // this warp no registers for it.
+      const bool is_fixed =
+          greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
+      for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
+           index < order.size(); index = one_each   ? order.size()
+                                         : is_fixed ? fixed_item(round)
+                                                    : claim(params.work_counter))
         take(index);
     }
     shared.work.close(round);
   }
 
   JF_INLINE void claim_one(u32 round) const {
-    const WorkOrder order = round == 0 ? begin_claiming() : Work::order(params, gridDim.x);
+    if (round == 0) prefetch_map(params.q), follow_last_kernel();
+    const WorkOrder order = Work::order(params, gridDim.x);
     for (bool is_first = round == 0;; is_first = false) {
-      const u32 index = next_index(order, round, is_first);
+      const u32 index = order.size() > gridDim.x ? claim(params.work_counter)
+                        : is_first               ? blockIdx.x
+                                                 : ~0u;
       if (index >= order.size()) return shared.work.close(round);
-      if (begin_item(order[index], round)) return;
+      if (begin_item(order, index, round)) return;
     }
   }
 
