@@ -10,8 +10,8 @@
 
 #include "math/gradient_step.cuh"
 #include "math/warp_bias.cuh"
+#include "sm80/key_products.cuh"
 #include "sm80/query_sums.cuh"
-#include "sm80/share.cuh"
 #include "sm80/stream.cuh"
 #include "work/key_work.cuh"
 
@@ -26,10 +26,10 @@ struct KeyBlock {
   using Values = GlobalOperand<Element, kValueDim, LiveKeys<Config>>;
   using Queries = GlobalOperand<Element, kHeadDim, LiveQueries<Config>>;
   using DOuts = GlobalOperand<Element, kValueDim, LiveQueries<Config>>;
-  using Scores = Share<Config, kTileKv, kTileQ>;
+  using Scores = BlockScores<Config>;
 
   struct Shared {
-    Exchange<Element, kTileKv, kTileQ> probs, d_scores;
+    ScoreExchange<Config> probs, d_scores;
     Stages<Config, Keys, kTileKv, 1, Config::kKeptHome> k;
     Stages<Config, Values, kTileKv, 1, Config::kKeptHome> v;
     Stages<Config, Queries, kTileQ, kStages, Config::kStreamedHome> q;
@@ -55,10 +55,7 @@ struct KeyBlock {
   const BackwardParams& params;
   Shared& shared;
   const KeyWork<Config>& work = shared.work;
-  Share<Config, kTileKv, kHeadDim> dk = {};
-  Share<Config, kTileKv, kValueDim> dv = {};
-  // The older part of an exact dv, whose terms may all have one sign. Those of dk and dq cancel.
-  Share<Config, kTileKv, kValueDim> settled_dv = {};
+  KeySums<Config> sums = {};
 
   JF_INLINE QueryTileScratch<Config> scratch(TileVisit visit) const {
     return {params.scratch,
@@ -89,13 +86,10 @@ struct KeyBlock {
     const TermsOfColumns<kTileQ> terms = {shared.terms[stage], Scores::first_col()};
     HeadValues head;
     head.load<Config>(params.problem, work.example.example, work.first_head + visit.head);
-    Scores scores = {}, d_scores = {};
-    scores.template add<kLeftAlongColumns, kRightAlongColumns, kHeadDim>(
-        shared.k.operand(0, shared.keys), q);
-    d_scores.template add<kLeftAlongColumns, kRightAlongColumns, kValueDim>(
-        shared.v.operand(0, shared.values), d_out);
+    Scores own(shared.k.operand(0, shared.keys), q, shared.v.operand(0, shared.values), d_out,
+               shared.probs, shared.d_scores);
     JF_UNROLL for (int band = 0; band < Scores::kBands; ++band) {
-      auto &probs = scores.bands[band], &gradients = d_scores.bands[band];
+      auto &probs = own.scores.bands[band], &gradients = own.d_probs.bands[band];
       const int row = Scores::first_row(band), col = Scores::first_col();
       const TilePlace first = {visit.tile * kTileQ + col, work.first_key() + row};
       GradientStep<Config, true, Scores::kOwnCols> step(params.problem, work.example.scale, note);
@@ -114,26 +108,35 @@ struct KeyBlock {
   }
 
   JF_INLINE void add_dq(TileVisit visit) const {
-    Share<Config, kHeadDim, kTileQ> dq = {};
-    dq.template add<kLeftAlongRows, kRightAlongRows, kTileKv>(shared.k.operand(0, shared.keys),
-                                                              shared.d_scores);
-    if (!dq.is_used()) return;
-    JF_UNROLL for (int band = 0; band < dq.kBands; ++band) {
-      if (dq.kIsEven || dq.first_row(band) < kHeadDim)
-        QuerySums<Config>{scratch(visit)}.add(dq.bands[band], dq.first_row(band), dq.first_col());
+    if constexpr (Config::kFindsDq) {
+      Share<Config, kHeadDim, kTileQ> dq = {};
+      dq.template add<kLeftAlongRows, kRightAlongRows, kTileKv>(shared.k.operand(0, shared.keys),
+                                                                shared.d_scores);
+      if (!dq.is_used()) return;
+      JF_UNROLL for (int band = 0; band < dq.kBands; ++band) {
+        if (dq.kIsEven || dq.first_row(band) < kHeadDim)
+          QuerySums<Config>{scratch(visit)}.add(dq.bands[band], dq.first_row(band), dq.first_col());
+      }
     }
   }
 
-  JF_INLINE void add_queries(TileVisit visit, TileNote note, u32 stage) {
+  // Starting loads, the exponentials and adding to dq all leave the tensor cores idle. So the
+  // block's halves, which share them, take those in different orders.
+  template <class LoadNext>
+  JF_INLINE void add_queries(TileVisit visit, TileNote note, u32 stage, LoadNext load_next) {
     const auto q = shared.q.operand(stage, queries<Queries>(params.q, visit));
     const auto d_out = shared.d_out.operand(stage, queries<DOuts>(params.d_out, visit));
+    const bool is_second = uniform(int(is_in_second_half<Config>()));
+    const bool loads_last = is_second && Scores::kJoinsHalves,
+               adds_last = is_second && !Scores::kJoinsHalves;
+    if (!is_second) load_next();
     if (Scores::is_used()) share_scores(q, d_out, visit, note, stage);
+    if (adds_last) load_next();
     __syncthreads();
-    if constexpr (Config::kFindsDq) add_dq(visit);
-    dv.template add<kLeftAlongColumns, kRightAlongRows, kTileQ>(shared.probs, d_out);
-    JF_UNROLL for (int band = 0; Element::kIsExact && band < dv.kBands; ++band)
-      dv.bands[band].settle_into(settled_dv.bands[band]);
-    dk.template add<kLeftAlongColumns, kRightAlongRows, kTileQ>(shared.d_scores, q);
+    if (loads_last) load_next();
+    if (!adds_last) add_dq(visit);
+    sums.add(shared.probs, d_out, shared.d_scores, q);
+    if (adds_last) add_dq(visit);
   }
 
   JF_INLINE void run() {
@@ -147,13 +150,13 @@ struct KeyBlock {
                           {first, first + 16 * Scores::kBands}, kTileQ);
       own.seen = work.query_tiles.tiles;  // each warp has its share of the later products
     }
-    stream(
+    stream<true>(
         work.query_tiles, own, [&](TileVisit visit, u32 stage) { load(visit, stage); }, [](u32) {},
-        [&](TileVisit visit, TileNote note, u32 stage, auto) { add_queries(visit, note, stage); });
-    dk.write(work.rows(params.dk), work.first_key(), work.example.scale);
-    JF_UNROLL for (int band = 0; Element::kIsExact && band < dv.kBands; ++band)
-      dv.bands[band] += settled_dv.bands[band];
-    dv.write(work.rows(params.dv), work.first_key(), params.problem.numbers.dropout_gain);
+        [&](TileVisit visit, TileNote note, u32 stage, auto load_next) {
+          add_queries(visit, note, stage, load_next);
+        });
+    sums.write(work.rows(params.dv), params.problem.numbers.dropout_gain, work.rows(params.dk),
+               work.example.scale, work.first_key());
   }
 };
 

@@ -8,9 +8,10 @@ namespace jaxflash::sm80 {
 
 // One warp's part of a kRows x kCols result. The parts are as nearly square as they can be, since
 // shared memory is slower than the tensor cores. The last ones may overhang, or be unused.
-template <class Config, int kRows, int kCols>
+// With fewer warps than the block has, each run of so many has a result of its own.
+template <class Config, int kRows, int kCols, int kWarpCount = Config::kThreads / 32>
 struct Share {
-  static constexpr int kWarps = Config::kThreads / 32;
+  static constexpr int kWarps = kWarpCount;
   static constexpr int kRowBlocks = ceil_div(kRows, 16), kColBlocks = ceil_div(kCols, 16);
 
   static JF_INLINE constexpr int cost(int row_parts) {
@@ -30,11 +31,12 @@ struct Share {
   static constexpr bool kIsEven = kBands * kRowParts == kRowBlocks &&
                                   kOwnCols * kColParts == 16 * kColBlocks &&
                                   kRowParts * kColParts == kWarps;
+  static constexpr int kLoads = kBands + kOwnCols / 16;  // of blocks, for each 16 of the depth
 
   Fragment<kOwnCols> bands[kBands];
 
   static JF_INLINE int first_row(int band) {
-    return 16 * (warp_index() / kColParts * kBands + band);
+    return 16 * (u32(warp_index()) % kWarps / kColParts * kBands + band);
   }
   static JF_INLINE int first_col() { return warp_index() % kColParts * kOwnCols; }
   static JF_INLINE bool is_used() {
@@ -72,14 +74,17 @@ template <class Element, int kRows, int kCols>
 struct alignas(128) Exchange {
   u32 matrices[Element::kTerms][kRows / 8][kCols / 8][32];
 
+  // The lane's, in matrix m of a band.
+  JF_INLINE u32& word(int term, int first_row, int first_col, int m) {
+    return matrices[term][first_row / 8 + m % 2][first_col / 8 + m / 2][lane_index()];
+  }
+
   template <int kWidth>
   JF_INLINE void store(const Fragment<kWidth>& from, int first_row, int first_col) {
     PackedFragment<Element, kWidth> packed;
     packed.pack(from);
-    JF_UNROLL for (int i = 0; i < packed.kSize; ++i) {
-      const int term = i / packed.kTermSize, m = i % packed.kTermSize;
-      matrices[term][first_row / 8 + m % 2][first_col / 8 + m / 2][lane_index()] = packed.x[i];
-    }
+    JF_UNROLL for (int i = 0; i < packed.kSize; ++i)
+      word(i / packed.kTermSize, first_row, first_col, i % packed.kTermSize) = packed.x[i];
   }
 
   template <Use kUse>
