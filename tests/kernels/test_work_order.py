@@ -48,12 +48,24 @@ CASES = {
         lambda: random_problem(1, 3000, 1, 128, key_length=300, query_seq_lengths=np.int32([2900])),
     ),
     "backward_last_wave": (
-        ["kLastWaveRuns=3"],
+        ["kItemRuns=3"],
         lambda: random_problem(2, 1100, 2, 128, key_length=1100, key_heads=1),
     ),
     "backward_last_wave_one_key_stage": (
-        ["kLastWaveRuns=3", "kKeyStages=1"],
+        ["kItemRuns=3", "kKeyStages=1"],
         lambda: random_problem(2, 1550, 2, 72, key_length=1100, key_heads=1),
+    ),
+    "longest_items": (
+        ["kItemRuns=2"],
+        lambda: random_problem(1, 1000, 2, 128, key_heads=1, is_causal=True),
+    ),
+    "longest_items_of_a_divided_group": (
+        ["kItemRuns=2", "KeyGradient=SharedSum<kAddsVectors>"],
+        lambda: random_problem(1, 500, 8, 128, key_heads=1, is_causal=True),
+    ),
+    "longest_items_in_a_window": (
+        ["kItemRuns=2"],
+        lambda: random_problem(1, 1000, 4, 64, key_heads=1, local_window_size=(100, 0)),
     ),
     "forward_last_wave": (
         ["merge_parts"],
@@ -71,7 +83,7 @@ CASES = {
         ),
     ),
     "third_panel_last_wave": (
-        ["kFindsDq=True", "kLastWaveRuns=3"],
+        ["kFindsDq=True", "kItemRuns=3"],
         lambda: random_problem(1, 1600, 2, 160, key_length=1100),
     ),
     "wide_step_with_dq": (

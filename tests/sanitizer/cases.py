@@ -259,6 +259,7 @@ def scattered_blocks():
 
 CASES = dict(
     sparse_latent=partial(sparse, (3, 301), (72, 1), 576, 150, value_dim=512),
+    sparse_many_keys=partial(sparse, (70, 30_000), (2, 1), 576, 150, value_dim=512),
     sparse_tokens=partial(sparse, (21, 301), (6, 2), 72, 50),
     sparse_blocks=partial(sparse, (133, 301), (32, 2), 128, 3, 64),
     sparse_documents=partial(sparse, (150, 150), (3, 1), 40, 2, 128, has_ids=True, is_causal=True),
@@ -314,6 +315,9 @@ CASES = dict(
     ranked_runs=partial(on_a_small_card, training, 1, (3000, 300), (1, 1), 128),
     backward_last_wave=partial(
         on_a_small_card, training, 2, (970, 1030), (2, 1), 128, ragged=False
+    ),
+    backward_longest=partial(
+        on_a_small_card, training, 1, (1000, 1000), (2, 1), 128, ragged=False, is_causal=True
     ),
     forward_last_wave=partial(on_a_small_card, dense, 1, (601, 2500), (1, 1), 128, ragged=False),
     decode_group_3=partial(dense, 2, (1, 2500), (3, 1), 128),

@@ -108,12 +108,13 @@ struct ForwardParamsOf {
   Problem problem;
 };
 
-// See sm90/backward/last_wave.cuh.
-struct LastWave {
+// See sm90/backward/divided_items.cuh.
+struct DividedItems {
   static constexpr int kWarps = 8;
-  float* parts;   // (items, warps, runs, floats of dk and dv)
-  u32* arrivals;  // (items, warps)
-  int items;
+  float* parts;       // (items, warps, runs, floats of dk and dv)
+  u32* arrivals;      // (items, warps)
+  int items, first;   // which they are, in the order of all
+  int claimed_after;  // so many of the others
 };
 
 // Scratch that the kernels of the backward pass share; see backward_scratch.cuh.
@@ -123,7 +124,7 @@ struct BackwardScratch {
   u64* dq_turns;
   float* slope_sums;
   u32* work_counter;
-  LastWave last_wave;
+  DividedItems divided;
 };
 
 struct PrepareParams {

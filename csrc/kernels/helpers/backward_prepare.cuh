@@ -50,10 +50,10 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   const BlockSlot<Config> place(problem);
   const auto scratch = place.in(params.scratch, problem);
   if (threadIdx.x == 0 && blockIdx.x == 0) *params.scratch.work_counter = 0;
-  if (Config::kLastWaveRuns > 1 && blockIdx.x == 0) {
-    const LastWave& wave = params.scratch.last_wave;
-    for (int i = threadIdx.x; i < wave.kWarps * wave.items; i += Config::kThreads)
-      wave.arrivals[i] = 0;
+  if (Config::kItemRuns > 1 && blockIdx.x == 0) {
+    const DividedItems& divided = params.scratch.divided;
+    for (int i = threadIdx.x; i < divided.kWarps * divided.items; i += Config::kThreads)
+      divided.arrivals[i] = 0;
   }
   if (Config::kFindsSlopes && threadIdx.x < scratch.kSlopeSums)
     scratch.slope_sums()[threadIdx.x] = 0.f;

@@ -46,11 +46,11 @@ JF_INLINE void consume_backward(Group group) {
       ++group.key_use;
     }
     bool has_sums = true;
-    if constexpr (Config::kLastWaveRuns > 1) {
-      static_assert(LastWave::kWarps == kBackwardWarps<Config>);
+    if constexpr (Config::kItemRuns > 1) {
+      static_assert(DividedItems::kWarps == kBackwardWarps<Config>);
       if (!uniform(int(work.run.is_whole())))
-        has_sums = join_runs<Config::kLastWaveRuns>(params.scratch.last_wave, work.run, group.warp,
-                                                    group.dk, group.dv);
+        has_sums = join_runs<Config::kItemRuns>(params.scratch.divided, work.run, group.warp,
+                                                group.dk, group.dv);
     }
     if (has_sums)
       group.write(work.rows(params.dk), work.rows(params.dv), work.first_key(), work.example.scale,

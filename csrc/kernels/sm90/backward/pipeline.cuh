@@ -2,7 +2,7 @@
 #pragma once
 
 #include "async/token_ring.cuh"
-#include "sm90/backward/last_wave.cuh"
+#include "sm90/backward/divided_items.cuh"
 #include "sm90/backward/sum_turns.cuh"
 #include "sm90/bias.cuh"
 #include "sm90/wgmma.cuh"
@@ -22,6 +22,18 @@ struct BackwardWork : KeyWork<Config> {
   int steps;
   int start;  // a spread walk goes down from below this tile, and then from the top
   bool is_end;
+
+  // Returns false for a later run of an item that a window leaves too short to divide.
+  JF_INLINE bool narrow_to_run() {
+    constexpr int kLeastSteps = 16;
+    Span& tiles = this->query_tiles.tiles;
+    if (tiles.size() * this->query_tiles.heads < kLeastSteps) {
+      run.item = Run::kWhole;
+      return run.number == 0;
+    }
+    tiles = tiles.part(run.number, Config::kItemRuns);
+    return true;
+  }
 
   // Blocks that went through long rows side by side would all add to the same few lines of L2.
   // Spread too widely, what they use at once would not fit it.
@@ -137,15 +149,14 @@ struct BackwardProducer {
     prefetch_map(params.v);
     follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);
-    constexpr int kRuns = Config::kLastWaveRuns;
-    const LastWaveOrder<kRuns> claims(params.scratch.last_wave, order.size());
+    constexpr int kRuns = Config::kItemRuns;
+    const DividedOrder<kRuns> claims = {params.scratch.divided, order.size()};
     u32 round = 0, key_use = 0;
     for (u32 index; (index = claim(params.scratch.work_counter)) < claims.size();) {
       Work& work = shared.work.reserve(round);
       work.run = claims.run(index);
       if (!work.describe(params, item_at(order, claims.item(index, work.run)))) continue;
-      if (kRuns > 1 && !work.run.is_whole())
-        work.query_tiles.tiles = work.query_tiles.tiles.part(work.run.number, kRuns);
+      if (kRuns > 1 && !work.run.is_whole() && !work.narrow_to_run()) continue;
       work.steps = work.query_tiles.count();
       if (Config::kSpreadsStarts) work.spread_start();
       shared.work.publish(round);

@@ -78,11 +78,13 @@ class QuerySplits(NamedTuple):
         return self.group_splits * self.query_splits
 
 
-class LastWave(NamedTuple):
-    """The last items of the backward kernel, which are divided; see sm90/backward/last_wave.cuh."""
+class DividedItems(NamedTuple):
+    """Of the backward kernel; see sm90/backward/divided_items.cuh. By default they are the last."""
 
     items: int = 0
     runs: int = 1
+    first: int = 2**31 - 1
+    claimed_after: int = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class BackwardPlan:
     finds_dq: bool  # or leaves it to a kernel of its own
     sums_dq: bool  # in float32 scratch
     takes_turns: bool = False  # and so needs no zeroing and no finish; see sum_turns.cuh
-    last_wave: LastWave = field(default_factory=LastWave)
+    divided: DividedItems = field(default_factory=DividedItems)
     ranks_keys: bool = False  # see rank_keys.cuh
     reads_output: bool = True  # for delta, unless the kernel sees whole rows
     keeps_parts_apart: bool = False  # for XLA to sum, where otherwise they add to one sum

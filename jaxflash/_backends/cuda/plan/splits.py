@@ -2,7 +2,7 @@
 
 import math
 
-from jaxflash._backends.cuda.plan.plans import LastWave, QuerySplits, Tiling
+from jaxflash._backends.cuda.plan.plans import DividedItems, QuerySplits, Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._masks.kind import kinds_in
@@ -14,6 +14,7 @@ _PARTS_IN_L2 = 3 * _L2_SHARE
 _ITEM_STEPS = 2  # what starting an item and writing its results cost
 _SHARED_SUM_STEPS = 4  # and zeroing and rounding the sums that several items add to
 _LEAST_DIVIDED_STEPS, _MOST_WAVES = 32, 32  # otherwise joining the runs costs what is saved
+_FULL_SHARE = 0.88  # an item and a block's work that are this close end at about the same time
 _LONG_ROW, _LEAST_REUSED_QUERIES = 4096, 1024
 _PATTERN_QUERIES = 1024  # a guess at how many see a key, which only the device knows
 _ELEMENTS_APART = 128 * 128  # of dq, that a block computes in 4 µs
@@ -86,28 +87,45 @@ def keeps_parts_apart(request: Request, tiling: Tiling, splits: QuerySplits) -> 
 
 
 def _may_reorder_steps(request: Request) -> bool:
-    """Among items of one length. float32 leaves no registers for it."""
-    is_free = request.features.terms == 1 and not request.spec.reproducible
-    return is_free and _has_level_items(request)
+    """float32 leaves no registers for it."""
+    return request.features.terms == 1 and not request.spec.reproducible
 
 
-def last_wave(request: Request, tiling: Tiling, splits: QuerySplits) -> LastWave:
-    sizes, blocks = request.sizes, request.multiprocessors(tiling)
-    items = sizes.batch * sizes.kv_heads * ceil_div(sizes.key_length, tiling.tile_kv)
+def divided_items(request: Request, tiling: Tiling, splits: QuerySplits) -> DividedItems:
+    sizes, spec, blocks = request.sizes, request.spec, request.multiprocessors(tiling)
+    items = sizes.batch * sizes.kv_heads * splits.parts * ceil_div(sizes.key_length, tiling.tile_kv)
     items = ceil_div(items, request.partition.devices)
-    steps = request.group * ceil_div(sizes.query_length, tiling.tile_q)
-    is_suited = request.is_even and _may_reorder_steps(request) and splits.parts == 1
-    is_wasteful = 1 < items / blocks < _MOST_WAVES and 0 < items % blocks < 0.6 * blocks
-    if not (is_suited and is_wasteful and steps >= _LEAST_DIVIDED_STEPS):
-        return LastWave()
+    steps = request.group // splits.group_splits * ceil_div(sizes.query_length, tiling.tile_q)
+    if not (_may_reorder_steps(request) and steps >= _LEAST_DIVIDED_STEPS and items > blocks):
+        return DividedItems()
+    if request.is_even and splits.parts == 1:
+        return _last_wave(items, blocks)
+    is_triangle = spec.is_banded and sizes.query_length == sizes.key_length
+    is_known = not (spec.is_ragged or request.features.has_pattern) and splits.query_splits == 1
+    return _longest(items, blocks) if is_triangle and is_known else DividedItems()
+
+
+def _last_wave(items: int, blocks: int) -> DividedItems:
+    if not (items / blocks < _MOST_WAVES and 0 < items % blocks < 0.6 * blocks):
+        return DividedItems()
     # Blocks drift apart, so it takes half a wave to even them out.
-    return LastWave(max(items % blocks, blocks // 2), 3)
+    return DividedItems(max(items % blocks, blocks // 2), 3)
+
+
+def _longest(items: int, blocks: int) -> DividedItems:
+    """Lengths fall evenly from 1 to 0. The halves come where the others are as short as they."""
+    share = items / blocks / 2
+    if share > _FULL_SHARE:
+        return DividedItems()
+    longest_kept = max(_FULL_SHARE * share, 0.5)
+    earlier = longest_kept - (1 + longest_kept) / 4
+    return DividedItems(round((1 - longest_kept) * items), 2, 0, round(earlier * items))
 
 
 def spreads_starts(request: Request) -> bool:
     """Only long rows have enough key tiles side by side for it to matter."""
     is_long = min(request.sizes.query_length, request.sizes.key_length) >= _LONG_ROW
-    return is_long and _may_reorder_steps(request)
+    return is_long and _may_reorder_steps(request) and _has_level_items(request)
 
 
 def walks_up(request: Request) -> bool:

@@ -163,7 +163,7 @@ def _plan(request: Request) -> BackwardPlan:
     if not (tile_q := _narrow_queries(request)):
         return divide_work(request, _wide_tiling(request, finds_dq), finds_dq)
     plan = divide_work(request, _narrow_tiling(request, tile_q, finds_dq), finds_dq)
-    return replace(plan, last_wave=splits.last_wave(request, plan.tiling, plan.splits))
+    return replace(plan, divided=splits.divided_items(request, plan.tiling, plan.splits))
 
 
 KERNEL = Kernel(

@@ -24,14 +24,14 @@ class ScratchLayout:
     kSlopeSums: int = 8
     kSumsDq: bool
     kTakesTurns: bool
-    kLastWaveRuns: int
+    kItemRuns: int
     kAddsVectors: bool
 
 
 @dataclass(frozen=True)
 class Scratch:
     buffers: dict[str, Buffer | None]
-    last_wave: Params
+    divided: Params
     layout: ScratchLayout
     query_slots: Expression  # of all examples and heads
 
@@ -45,7 +45,7 @@ class Scratch:
             kSumFloats=rows * 16 * ceil_div(sizes.head_dim, 16),
             kSumsDq=plan.sums_dq,
             kTakesTurns=plan.takes_turns,
-            kLastWaveRuns=plan.last_wave.runs,
+            kItemRuns=plan.divided.runs,
             kAddsVectors=call.request.card.adds_vectors,
         )
 
@@ -60,18 +60,20 @@ class Scratch:
             work_counter=call.words(),
         )
         query_slots = call.batch * call.heads(call.operands.query) * slots
-        return cls(buffers, _last_wave(call, plan), layout, query_slots)
+        return cls(buffers, _divided(call, plan), layout, query_slots)
 
     def params(self) -> Params:
         addresses = {name: address_or_null(x) for name, x in self.buffers.items()}
-        return {**addresses, "last_wave": self.last_wave}
+        return {**addresses, "divided": self.divided}
 
 
-def _last_wave(call: GpuCall, plan: BackwardPlan) -> Params:
-    (items, runs), sizes, keys = plan.last_wave, call.sizes, plan.tiling.tile_kv
+def _divided(call: GpuCall, plan: BackwardPlan) -> Params:
+    (items, runs, first, claimed_after), sizes, keys = plan.divided, call.sizes, plan.tiling.tile_kv
     floats = items * runs * keys * (sizes.head_dim + sizes.value_dim)
     return dict(
         parts=call.words(floats).address if items else 0,
         arrivals=call.words(items * keys // 16).address if items else 0,
         items=Int32(items),
+        first=Int32(first),
+        claimed_after=Int32(claimed_after),
     )

@@ -1,5 +1,6 @@
-// Long items of one length leave much of the card idle at the end of the backward kernel. So the
-// last ones are divided by queries into runs. Each warp stores its part of dk and dv, and the one
+// Long items can leave much of the card idle at the end of the backward kernel: the last ones, if
+// all have one length, and under a causal mask the first ones, if they are a block's whole share.
+// So those are divided by queries into runs. Each warp stores its part of dk and dv, and the one
 // that is last to do so adds them up, in a fixed order.
 #pragma once
 
@@ -17,17 +18,26 @@ struct Run {
 
 // Says which item a block has claimed, and which run of it.
 template <int kRuns>
-struct LastWaveOrder {
-  u32 items, whole;
+struct DividedOrder {
+  const DividedItems& divided;
+  u32 all;
 
-  JF_INLINE LastWaveOrder(const LastWave& wave, u32 all)
-      : items(all), whole(kRuns == 1 ? all : all - min(u32(wave.items), all)) {}
-  JF_INLINE u32 size() const { return whole + (items - whole) * kRuns; }
+  JF_INLINE u32 items() const { return kRuns == 1 ? 0 : min(u32(divided.items), all); }
+  JF_INLINE u32 size() const { return all + items() * (kRuns - 1); }
+  JF_INLINE u32 within_whole(u32 count) const { return min(count, all - items()); }
+
   JF_INLINE Run run(u32 index) const {
-    if (kRuns == 1 || index < whole) return {Run::kWhole, 0};
-    return {int((index - whole) / kRuns), int((index - whole) % kRuns)};
+    const u32 own = index - within_whole(divided.claimed_after);
+    if (own >= items() * kRuns) return {Run::kWhole, 0};
+    return {int(own / kRuns), int(own % kRuns)};
   }
-  JF_INLINE u32 item(u32 index, Run run) const { return run.is_whole() ? index : whole + run.item; }
+  JF_INLINE u32 item(u32 index, Run run) const {
+    if (kRuns == 1) return index;
+    const u32 first = within_whole(divided.first);
+    if (!run.is_whole()) return first + run.item;
+    if (index >= within_whole(divided.claimed_after)) index -= items() * kRuns;
+    return index < first ? index : index + items();
+  }
 };
 
 template <int kCols>
@@ -44,17 +54,17 @@ JF_INLINE void add_part(Fragment<kCols>& total, const float4* from) {
 
 // Returns whether this warp now holds the sums over all runs.
 template <int kRuns, int kHeadDim, int kValueDim>
-JF_INLINE bool join_runs(const LastWave& wave, Run run, int warp, Fragment<kHeadDim>& dk,
+JF_INLINE bool join_runs(const DividedItems& divided, Run run, int warp, Fragment<kHeadDim>& dk,
                          Fragment<kValueDim>& dv) {
   constexpr int kOfKeys = 4 * kHeadDim, kOfPart = 4 * (kHeadDim + kValueDim);
-  const int place = run.item * wave.kWarps + warp;
+  const int place = run.item * divided.kWarps + warp;
   float4* const parts =
-      reinterpret_cast<float4*>(wave.parts) + place * kRuns * kOfPart + fresh_lane_index();
+      reinterpret_cast<float4*>(divided.parts) + place * kRuns * kOfPart + fresh_lane_index();
   store_part(parts + run.number * kOfPart, dk);
   store_part(parts + run.number * kOfPart + kOfKeys, dv);
   __syncwarp();
   u32 earlier = 0;
-  if (fresh_lane_index() == 0) earlier = increment_ordered(wave.arrivals + place);
+  if (fresh_lane_index() == 0) earlier = increment_ordered(divided.arrivals + place);
   __syncwarp();
   if (uniform(earlier) + 1 < kRuns) return false;
   dk.clear(), dv.clear();
