@@ -97,6 +97,7 @@ COMBINATIONS = [
     *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
     *((dim, "long+window") for dim in (64, 96, 256)),
     (256, "key_bias"),  # beside tiles that fill shared memory
+    (256, "query_bias+exact_cap+array"),  # likewise, with the largest work items
     (96, "cap+slopes+dropout+segments"),
     (128, "cap+segments"),
     (128, "bias+dropout"),

@@ -14,10 +14,14 @@ namespace jaxflash {
 
 // The loading warps look these two up, and pass them on through shared memory.
 struct ExampleValues {
-  int example, global_number;
+  int example;
+  // Some kernels' shared memory has no room for both.
+  union {
+    int global_number;  // with Config::kReadsBatch
+    int pattern_entry;  // see PatternOperands
+  };
   float scale;
   Sequence sequence;
-  int pattern_entry;  // see PatternOperands
 
   // The scale differs by head only in a forward over FP8.
   template <class Config>
@@ -25,7 +29,8 @@ struct ExampleValues {
     scale = problem.scale.scalar<float>(number, head);
     sequence = problem.sequence(number);
     example = number;
-    if (Config::kHasPattern) pattern_entry = problem.patterns[0].entry(number);
+    if (Config::kHasPattern && !Config::kReadsBatch)
+      pattern_entry = problem.patterns[0].entry(number);
     if (Config::kReadsBatch) global_number = GlobalNumbers::of_example<Config>(problem, number);
   }
 };
@@ -136,7 +141,9 @@ class Scorer {
     if (!Config::kHasPattern || note_.band_cuts())
       visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
     if (Config::kHasPattern && note_.pattern_cuts()) {
-      const PatternOperands operands = {problem_.patterns, example.pattern_entry};
+      const PatternOperands operands = {
+          problem_.patterns, Config::kReadsBatch ? problem_.patterns[0].entry(example.example)
+                                                 : example.pattern_entry};
       const auto pattern =
           pattern_of<Config>(problem_, operands, example.example, head.head, numbers);
       visible_ &= pattern_bits<kTransposed, kHeads, kCols>(pattern, first);
