@@ -57,15 +57,15 @@ CASES = {
     ),
     "longest_items": (
         ["kItemRuns=2"],
-        lambda: random_problem(1, 1000, 2, 128, key_heads=1, is_causal=True),
+        lambda: random_problem(1, 2100, 2, 128, is_causal=True),
     ),
     "longest_items_of_a_divided_group": (
         ["kItemRuns=2", "KeyGradient=SharedSum<kAddsVectors>"],
-        lambda: random_problem(1, 500, 8, 128, key_heads=1, is_causal=True),
+        lambda: random_problem(1, 2100, 2, 128, key_heads=1, is_causal=True),
     ),
     "longest_items_in_a_window": (
         ["kItemRuns=2"],
-        lambda: random_problem(1, 1000, 4, 64, key_heads=1, local_window_size=(100, 0)),
+        lambda: random_problem(1, 4100, 1, 64, local_window_size=(100, 0)),
     ),
     "forward_last_wave": (
         ["merge_parts"],
@@ -106,10 +106,11 @@ CASES = {
 
 
 @pytest.fixture
-def small_card(monkeypatch):
-    """Plans count on 4 multiprocessors and little L2. Launches still use all that there are."""
+def small_card(monkeypatch, name):
+    """Plans count on few multiprocessors and little L2. Launches still use all that there are."""
     card = device.card
-    monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=4))
+    count = 24 if name.startswith("longest") else 4  # only long items are divided, if they are few
+    monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=count))
     monkeypatch.setattr(splits, "_PARTS_IN_L2", 0)
     jax.clear_caches()
     yield
@@ -141,8 +142,9 @@ def test_results(small_card, name):
 
 
 @pytest.mark.gpu
-def test_kernels_that_start_early_keep_their_order_in_a_cuda_graph(small_card):
-    train, tokens = make_step(CASES["ranked_without_sums"][1]())
+@pytest.mark.parametrize("name", ["ranked_without_sums"])
+def test_kernels_that_start_early_keep_their_order_in_a_cuda_graph(small_card, name):
+    train, tokens = make_step(CASES[name][1]())
     pages = paginate(random_problem(2, 1, 8, 128, key_length=4000, key_heads=2), 16)
 
     def both(tokens, pages):

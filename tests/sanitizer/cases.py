@@ -131,6 +131,11 @@ def on_a_small_card(make, *arguments, **options):
     return make(*arguments, **options)._replace(multiprocessors=4)
 
 
+def longest_items():
+    case = training(1, (2100, 2100), (2, 2), 128, ragged=False, is_causal=True)
+    return case._replace(multiprocessors=24)
+
+
 def with_tangents(make, *arguments, **options):
     case = make(*arguments, **options)
     gradients = tuple(x for x in case.gradients if x not in ("scale", "alibi_slopes"))
@@ -316,9 +321,7 @@ CASES = dict(
     backward_last_wave=partial(
         on_a_small_card, training, 2, (970, 1030), (2, 1), 128, ragged=False
     ),
-    backward_longest=partial(
-        on_a_small_card, training, 1, (1000, 1000), (2, 1), 128, ragged=False, is_causal=True
-    ),
+    backward_longest=longest_items,
     forward_last_wave=partial(on_a_small_card, dense, 1, (601, 2500), (1, 1), 128, ragged=False),
     decode_group_3=partial(dense, 2, (1, 2500), (3, 1), 128),
     decode_group_4=partial(dense, 2, (5, 2477), (8, 2), 64, is_causal=True),
