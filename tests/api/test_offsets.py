@@ -97,7 +97,9 @@ def test_rows_that_one_tile_holds(backend, shape, sink, dtype):
     """A GPU finds their delta from its own weights, which do not add up to exactly 1."""
     sinks = sink and np.full(shape.get("heads", 2), sink, np.float32)
     problem = CASES["two_sink_keys"](dtype, sinks=sinks, **shape)
-    assert_true_dq(problem, assert_accurate(problem)["dq"])
+    key, value = (np.roll(x, -1, 1) for x in (problem.key, problem.value))  # one sink at each end
+    for own in problem, dataclasses.replace(problem, key=key, value=value):
+        assert_true_dq(own, assert_accurate(own)["dq"])
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("float16", 64), ("float32", 64)])

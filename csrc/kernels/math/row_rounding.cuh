@@ -1,4 +1,4 @@
-// Rounds whole rows of d_scores so that they keep their sums.
+// Keeps the sums of rows of d_scores, which rounding would change.
 //
 // Where two equal keys take nearly all the weight, their d_scores cancel in dq. Rounded apart, they
 // would now and then differ by a last place, which is far more than all of dq.
@@ -17,8 +17,22 @@ JF_INLINE bool any_weight_exceeds(const Fragment<kCols>& probs, float limit) {
   return __any_sync(kAllLanes, largest > limit);
 }
 
-// Gives a row's heaviest key what rounding will take from the others. By a whole warp. Only
-// bfloat16 is coarse enough to need it.
+// Such a tile is worth a second product, of what rounding took. By a whole warp.
+template <int kCols>
+JF_INLINE bool has_peak(const Fragment<kCols>& probs) {
+  return any_weight_exceeds(probs, 0.125f);
+}
+
+template <class Element, int kCols>
+JF_INLINE Fragment<kCols> rounding_rests(Fragment<kCols> tile,
+                                         const PackedFragment<Element, kCols>& rounded) {
+  JF_UNROLL for (int i = 0; i < tile.kSize; ++i)
+    tile[i] -= rounded[i];
+  return tile;
+}
+
+// For a tile of whole rows, this is cheaper. It gives a row's heaviest key what rounding will take
+// from the others. By a whole warp. Only bfloat16 is coarse enough to need it.
 template <class Element, int kCols>
 JF_INLINE void keep_row_sums(Fragment<kCols>& d_scores, const Fragment<kCols>& probs) {
   if constexpr (kIsSame<Element, Bfloat16>) {

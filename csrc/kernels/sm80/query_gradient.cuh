@@ -7,6 +7,7 @@
 
 #include "core/store.cuh"
 #include "math/gradient_step.cuh"
+#include "math/row_rounding.cuh"
 #include "math/warp_bias.cuh"
 #include "sm80/query_stream.cuh"
 #include "work/backward_scratch.cuh"
@@ -21,6 +22,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   using Values = typename Stream::template Queries<Config::kValueDim>;
   constexpr int kTileKv = Config::kTileKv, kBands = Stream::kBands;
   constexpr int kFirst = Config::kFirstChannel;
+  constexpr bool kKeepsRests = kIsSame<Element, Bfloat16>;  // the others round more finely
   struct Shared {
     Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
     Stages<Config, Values, Config::kTileQ, 1, Config::kKeptHome> d_out;
@@ -47,6 +49,7 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
     Weights<Element, kTileKv, kBands> packed;
     multiply<Element, Config::kHeadDim>(scores, q, k);
     multiply<Element, Config::kValueDim>(d_scores, d_out, v);
+    bool is_peaked = false;
     JF_UNROLL for (int band = 0; band < kBands; ++band) {
       const TilePlace first = {shared.keys.first_row(band), note.tile() * kTileKv};
       GradientStep<Config, false, kTileKv> step(params.problem, work.example.scale, note);
@@ -57,8 +60,19 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
           terms[band]);
       step.to_product_gradients(d_scores[band], scores[band], terms[band],
                                 [&total = d_slope[band]](float sum) { total += sum; });
-      packed.pack(band, d_scores[band]);
+      is_peaked |= kKeepsRests && has_peak(scores[band]);
     }
+    if constexpr (kKeepsRests) {
+      if (is_peaked) {
+        JF_UNROLL for (int band = 0; band < kBands; ++band) {
+          packed.pack(band, d_scores[band]);
+          packed.pack(band, rounding_rests(d_scores[band], packed.in_registers[band]));
+        }
+        packed.template add_to<kFirst>(dq, k);
+      }
+    }
+    JF_UNROLL for (int band = 0; band < kBands; ++band)
+      packed.pack(band, d_scores[band]);
     packed.template add_to<kFirst>(dq, k);
   });
 

@@ -64,9 +64,6 @@ class ListedGroup {
   static_assert(kThreads == 2 * kGroupThreads && kKeys == kThreads / 8);
   static constexpr int kFirstPanel = kGroup * (Shared::kKeyPanels / 2);
   static constexpr int kPanels = (Shared::kKeyPanels + kGroup) / 2;
-  // A few keys of more weight have large d_scores, which may cancel in dq. Their rounding would
-  // not.
-  static constexpr float kPeak = 0.125f;
 
  public:
   JF_INLINE explicit ListedGroup(const ListedBackwardParams& params)
@@ -259,7 +256,7 @@ class ListedGroup {
   }
 
   JF_INLINE void note_peak(const Tile& probs) const {
-    const bool is_peaked = any_weight_exceeds(probs, kPeak);
+    const bool is_peaked = has_peak(probs);
     if (lane_index() == 0) shared_.is_peaked[warp_index()] = is_peaked;
   }
 
@@ -268,8 +265,7 @@ class ListedGroup {
     packed.pack(probs), shared_.probs.store(packed, first_row(), 0);
     packed.pack(d_scores), shared_.d_scores.store(packed, first_row(), 0);
     if (uniform(shared_.any_is_peaked())) {
-      JF_UNROLL for (int i = 0; i < Tile::kSize; ++i)
-        d_scores[i] -= packed[i];
+      d_scores = rounding_rests(d_scores, packed);
       __syncwarp();
       packed.pack(d_scores), shared_.rests.store(packed, first_row(), 0);
     }

@@ -24,6 +24,7 @@ from jaxflash._backends.cuda.work.key_pass import KeyPass, QueryGradient
 from jaxflash._values import ceil_div
 
 _TEMPLATE = family.template("backward", "BackwardParams")
+_SHORT_ROW = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +69,10 @@ def _tiling(request: Request) -> Tiling:
 
 
 def _keys_find_dq(request: Request, keys: int) -> bool:
-    """That saves two of seven products. But it adds in no fixed order, and with few keys, often."""
-    return keys >= 64 and not request.spec.reproducible
+    """That saves two of seven products. But it adds in no fixed order, and with few keys, often.
+    Nor can it correct the rounding of short rows; see row_rounding.cuh."""
+    is_short = request.sizes.key_length <= _SHORT_ROW and request.features.terms == 1
+    return keys >= 64 and not request.spec.reproducible and not is_short
 
 
 def _plan(request: Request) -> BackwardPlan:
