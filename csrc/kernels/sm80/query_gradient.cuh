@@ -22,7 +22,8 @@ JF_INLINE void query_gradient(const QueryGradientParams& params) {
   using Values = typename Stream::template Queries<Config::kValueDim>;
   constexpr int kTileKv = Config::kTileKv, kBands = Stream::kBands;
   constexpr int kFirst = Config::kFirstChannel;
-  constexpr bool kKeepsRests = kIsSame<Element, Bfloat16>;  // the others round more finely
+  // The other types round more finely. Keys in global memory leave no registers for it.
+  constexpr bool kKeepsRests = kIsSame<Element, Bfloat16> && Config::kStreamedHome == kInShared;
   struct Shared {
     Stages<Config, Queries, Config::kTileQ, 1, Config::kKeptHome> q;
     Stages<Config, Values, Config::kTileQ, 1, Config::kKeptHome> d_out;
