@@ -21,8 +21,8 @@ from jaxflash._backends.custom_call import BufferType
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
 
 TINY_KERNEL = source.Instance(
-    header="sm80/backward_finish.cuh",
-    function="sm80::backward_finish",
+    header="helpers/backward_finish.cuh",
+    function="backward_finish",
     params_type="FinishParams",
     config={"kThreads": 32},
 )

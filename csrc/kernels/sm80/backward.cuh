@@ -11,9 +11,9 @@
 #include "math/gradient_step.cuh"
 #include "math/warp_bias.cuh"
 #include "sm80/key_products.cuh"
-#include "sm80/query_sums.cuh"
 #include "sm80/stream.cuh"
 #include "work/key_work.cuh"
+#include "work/query_sums.cuh"
 
 namespace jaxflash::sm80 {
 

@@ -21,6 +21,7 @@
 //   granted     first turn warp       second turn warp, once every consumer warp has added
 //   fetched     first turn warp       each consumer warp, after reading the sums
 //   turns       each narrow group lets the other start its arithmetic
+//   named ones  the first turn warp lets each narrow group start a step's dq
 #pragma once
 
 #include "sm90/backward/few_keys.cuh"
@@ -48,9 +49,7 @@ JF_INLINE void consume_backward(Group group) {
     bool has_sums = true;
     if constexpr (Config::kItemRuns > 1) {
       static_assert(DividedItems::kWarps == kBackwardWarps<Config>);
-      if (!uniform(int(work.run.is_whole())))
-        has_sums = join_runs<Config::kItemRuns>(params.scratch.divided, work.run, group.warp,
-                                                group.dk, group.dv);
+      if (!uniform(int(work.run.is_whole()))) has_sums = group.join(work.run);
     }
     if (has_sums)
       group.write(work.rows(params.dk), work.rows(params.dv), work.first_key(), work.example.scale,
@@ -74,7 +73,7 @@ JF_INLINE void backward(const BackwardParams& params) {
   using Second = typename Step::template Group<Config, 1>;
   divide_roles<Config, Shared, Config::kLoaderRegisters>(
       [&](Shared& shared, int warp) {
-        if (!elect_one()) return;
+        if (!elect_one()) asm volatile("exit;");  // so that one lane counts for its warp
         const BackwardProducer<Config, Shared> producer = {params, shared};
         if (warp == 3) producer.load_queries();
         if (warp == 2) producer.claim_and_load_keys();

@@ -49,6 +49,7 @@ struct KeyWork : LiveWords<Config> {
     const SlotOwner owner = slots.owner(batch, slot);
     if (!slots.is_used(owner)) return false;
     key_tile = owner.tile;
+    asm volatile("" ::: "memory");  // stores these now, as a loading warp has few registers
     example.template load<Config>(problem, owner.example);
     this->find_words(problem, owner.example);
     first_query_slot = Slots<kQueries, kTileQ>{problem}.first_of(batch, owner.example);

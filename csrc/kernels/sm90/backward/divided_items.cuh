@@ -40,38 +40,40 @@ struct DividedOrder {
   }
 };
 
+// These two give the place of the next part.
 template <int kCols>
-JF_INLINE void store_part(float4* to, const Fragment<kCols>& part) {
+JF_INLINE float4* store_part(float4* to, const Fragment<kCols>& part) {
   JF_UNROLL for (int i = 0; i < part.kSize; i += 4)
     __stcg(to + 8 * i, part.four(i));
+  return to + 8 * part.kSize;
 }
 
 template <int kCols>
-JF_INLINE void add_part(Fragment<kCols>& total, const float4* from) {
+JF_INLINE const float4* add_part(Fragment<kCols>& total, const float4* from) {
   JF_UNROLL for (int i = 0; i < total.kSize; i += 4)
     total.add_four(i, __ldcg(from + 8 * i));
+  return from + 8 * total.kSize;
 }
 
 // Returns whether this warp now holds the sums over all runs.
-template <int kRuns, int kHeadDim, int kValueDim>
-JF_INLINE bool join_runs(const DividedItems& divided, Run run, int warp, Fragment<kHeadDim>& dk,
-                         Fragment<kValueDim>& dv) {
-  constexpr int kOfKeys = 4 * kHeadDim, kOfPart = 4 * (kHeadDim + kValueDim);
+template <int kRuns, class... Sums>
+JF_INLINE bool join_runs(const DividedItems& divided, Run run, int warp, Sums&... sums) {
+  constexpr int kOfPart = 8 * (Sums::kSize + ...);
   const int place = run.item * divided.kWarps + warp;
   float4* const parts =
       reinterpret_cast<float4*>(divided.parts) + place * kRuns * kOfPart + fresh_lane_index();
-  store_part(parts + run.number * kOfPart, dk);
-  store_part(parts + run.number * kOfPart + kOfKeys, dv);
+  float4* to = parts + run.number * kOfPart;
+  ((to = store_part(to, sums)), ...);
   __syncwarp();
   u32 earlier = 0;
   if (fresh_lane_index() == 0) earlier = increment_ordered(divided.arrivals + place);
   __syncwarp();
   if (uniform(earlier) + 1 < kRuns) return false;
-  dk.clear(), dv.clear();
+  (sums.clear(), ...);
 #pragma unroll 1
   for (int number = 0; number < kRuns; ++number) {
-    add_part(dk, parts + number * kOfPart);
-    add_part(dv, parts + number * kOfPart + kOfKeys);
+    const float4* from = parts + number * kOfPart;
+    ((from = add_part(sums, from)), ...);
   }
   return true;
 }

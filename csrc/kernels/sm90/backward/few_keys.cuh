@@ -50,6 +50,12 @@ struct FewKeysGroup : PanelGroup<Config, kGroup> {
     });
     return step.tile.is_last();
   }
+
+  // Each group has one panel.
+  JF_INLINE bool join(Run run) {
+    return join_runs<Config::kItemRuns>(this->params.scratch.divided, run, this->warp,
+                                        kGroup == 0 ? this->dv.panels[0] : this->dk.panels[0]);
+  }
 };
 
 struct FewKeysStep : PanelStep {

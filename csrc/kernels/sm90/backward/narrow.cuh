@@ -9,6 +9,10 @@
 // dq sums over both groups' keys, so d_scores goes through shared memory. The groups compute it a
 // step late, and so wait neither for each other nor for a fence, which the first turn warp makes.
 // Without Config::kFindsDq, dq is left to query_gradient.cuh.
+//
+// A product of two operands in shared memory takes all its bandwidth, and other accesses wait. So
+// with Config::kHoldsTerms, a group makes none between its two runs of products. It reads the terms
+// before the first, and stores d_scores and adds to dq while dv runs.
 #pragma once
 
 #include "core/store.cuh"
@@ -25,23 +29,22 @@ struct NarrowExchange<Config, false> {};
 template <class Config>
 using NarrowShared = BackwardShared<Config, NarrowExchange<Config>>;
 
-// Terms that are loaded ahead of their use, since products make shared memory slow.
+// The offsets stay in registers. Delta needs none, as the product for d_probs starts from it.
 template <int kQueries>
 struct HeldTerms : TermsOfColumns<kQueries> {
   using Stored = TermsOfColumns<kQueries>;
   static constexpr int kSize = kQueries / 4;
-  float offsets[kSize], minus_deltas[kSize];
+  float offsets[kSize];
 
-  JF_INLINE void load_offsets() {
+  JF_INLINE void load(Fragment<kQueries>& d_probs) {
+    JF_UNROLL for (int i = 0; i < d_probs.kSize; ++i)
+      d_probs[i] = Stored::minus_delta(i);
     JF_UNROLL for (int n = 0; n < kSize; ++n)
       offsets[n] = Stored::offset(n / 2 * 4 + n % 2);
-  }
-  JF_INLINE void load_deltas() {
-    JF_UNROLL for (int n = 0; n < kSize; ++n)
-      minus_deltas[n] = Stored::minus_delta(n / 2 * 4 + n % 2);
+    pin(d_probs);
   }
   JF_INLINE float offset(int i) const { return offsets[i / 4 * 2 + i % 2]; }
-  JF_INLINE float minus_delta(int i) const { return minus_deltas[i / 4 * 2 + i % 2]; }
+  JF_INLINE float minus_delta(int) const { return -0.f; }
 };
 
 template <class Config>
@@ -53,6 +56,8 @@ struct NarrowGroup {
   static constexpr bool kPassesEarly = Config::kFindsDq && kHeadDim > 64;
   // Wider heads have registers for dq only once dv is done with the weights.
   static constexpr bool kEndsDvFirst = Config::kFindsDq && kHeadDim > 2 * kPanelCols;
+  static constexpr bool kStoresLate = Config::kHoldsTerms && !kEndsDvFirst;
+  static_assert(!(Config::kHoldsTerms && Config::kHasDropout), "which comes before delta");
   using Step = BackwardStep<Config, NarrowShared<Config>, true, kTileQ>;
   using Packed = PackedFragment<typename Config::Element, kTileQ>;
   using Terms = Choose<Config::kHoldsTerms, HeldTerms<kTileQ>, TermsOfColumns<kTileQ>>;
@@ -79,13 +84,13 @@ struct NarrowGroup {
   JF_INLINE void find_scores(Step& step, Packed& probs, Packed& packed_d_scores) {
     Terms terms = {shared.terms[shared.q_ring.stage(count)]};
     Fragment<kTileQ> scores, d_scores;
-    if constexpr (Config::kHoldsTerms) terms.load_offsets();
+    if constexpr (Config::kHoldsTerms) terms.load(d_scores);
     start_product<kHeadDim, kOverwrite>(scores,
                                         shared.keys(key_use).summed_along_columns(64 * turns.group),
                                         shared.queries(count).summed_along_columns());
-    follow_with_product<kValueDim, kOverwrite>(d_scores,
-                                               shared.v[0].summed_along_columns(64 * turns.group),
-                                               shared.gradients(count).summed_along_columns());
+    follow_with_product<kValueDim, Config::kHoldsTerms ? kAdd : kOverwrite>(
+        d_scores, shared.v[0].summed_along_columns(64 * turns.group),
+        shared.gradients(count).summed_along_columns());
     step.prepare();
 
     await_products<1>(scores);
@@ -93,10 +98,6 @@ struct NarrowGroup {
     if (!Config::kFindsDq) shared.k_ring.release(key_use, step.tile.is_last());
     step.find_probabilities(scores, terms);
     pin(scores);
-    if constexpr (Config::kHoldsTerms) {
-      terms.load_deltas();
-      shared.q_ring.wait(count);  // passes at once, but keeps ptxas from moving the next wait up
-    }
 
     await_products<0>(d_scores);
     shared.v_ring.release(0, step.tile.is_last());
@@ -129,21 +130,31 @@ struct NarrowGroup {
     };
 
     if constexpr (Config::kFindsDq) {
+      const auto store = [&] { shared.exchange_of(count).store(d_scores, 16 * warp, 0); };
+      const auto exchange = [&] {
+        // With a third buffer, the turns show that the other group is done with this one.
+        if (Config::kExchanges == 2) shared.exchange_ring.acquire(count);
+        store();
+        shared.announce_exchange(count);
+      };
       if (kEndsDvFirst) begin_products(dv, probs), start_dv();
-      // With a third buffer, the turns show that the other group is done with this one.
-      if (Config::kExchanges == 2) shared.exchange_ring.acquire(count);
-      shared.exchange_of(count).store(d_scores, 16 * warp, 0);
-      shared.announce_exchange(count);
+      if (!kStoresLate) exchange();
+      // Never true, but without it ptxas puts the packing off until dq needs those registers.
+      if (kStoresLate && gridDim.y == 0) store();
       if (!kPassesEarly) turns.pass();
       if (kEndsDvFirst) await_products<0>(dv, probs);
-      const auto start_others = [&] {
+      const auto before_adding = [&] {
+        if (kStoresLate) exchange();
         if (!kEndsDvFirst) pin(dv), pin(probs);
-        begin_products(dk, d_scores);
+        kStoresLate ? begin_products() : begin_products(dk, d_scores);
         if (!kEndsDvFirst) start_dv();
-        start_dk();
+        if (!kStoresLate) start_dk();
       };
-      add_late_dq<2 - kEndsDvFirst>(owes_dq(), key_use - is_first, is_first, start_others,
-                                    end_step);
+      const auto after_adding = [&] {
+        if (kStoresLate) begin_products(dk, d_scores), start_dk();
+      };
+      add_late_dq<kEndsDvFirst || kStoresLate ? 1 : 2>(owes_dq(), key_use - is_first, is_first,
+                                                       before_adding, after_adding, end_step);
       owed_slope = step.d_slope;
     } else {
       begin_products(dv, dk, probs, d_scores);
@@ -154,6 +165,10 @@ struct NarrowGroup {
     }
     ++count;
     return step.tile.is_last();
+  }
+
+  JF_INLINE bool join(Run run) {
+    return join_runs<Config::kItemRuns>(params.scratch.divided, run, warp, dk, dv);
   }
 
   template <class T>
@@ -177,34 +192,40 @@ struct NarrowGroup {
 
   JF_INLINE void add_last_dq() {
     if constexpr (Config::kFindsDq) {
-      if (owes_dq()) add_late_dq<0>(true, key_use - 1, true, [] {}, [] {});
+      if (owes_dq()) add_late_dq<0>(true, key_use - 1, true, [] {}, [] {}, [] {});
     }
   }
 
   // That of the step before, with the keys that it had. Its product goes first, so that kOthers
   // more hide its additions. A branch around it would serialise them all, so it always runs.
-  template <int kOthers, class Start, class End>
-  JF_INLINE void add_late_dq(bool is_owed, u32 keys, bool frees_keys, Start start_others,
-                             End end_others) {
+  template <int kOthers, class Before, class After, class End>
+  JF_INLINE void add_late_dq(bool is_owed, u32 keys, bool frees_keys, Before before_adding,
+                             After after_adding, End end_others) {
     static_assert(Config::kSlopeSums == kBackwardWarps<Config>);
     const u32 step = count - 1;
     DqShare<Config> share = {params.scratch, warp};
-    if (is_owed) shared.turns.wait(step);
-    const Turn turn = is_owed ? shared.turns[step] : Turn{};  // before products slow its load down
+    if (is_owed) meet<kGroupThreads + 32>(exchange_barrier(step, turns.group));
+    const auto start = [&] {
+      share.start([&](int query) { return shared.exchange_of(step).summed_along_rows(query); },
+                  shared.keys(keys));
+    };
+    if (!Config::kFindsSlopes) start();
+    const Turn turn = is_owed || !Config::kFindsSlopes ? shared.turns[step] : Turn{};
     float4* sums = share.first.sums(turn);
-    asm volatile("" : "+l"(sums));  // so the additions can start as soon as the product ends
-    share.start([&](int query) { return shared.exchange_of(step).summed_along_rows(query); },
-                shared.keys(keys));
-    start_others();
+    asm volatile("" : "+l"(sums));      // so the additions can start as soon as the product ends
+    if (Config::kFindsSlopes) start();  // which spills in the other order
+    before_adding();
     const bool writes = !Config::kSumsDq || turn.is_last;
     await_products<kOthers>(share);
+    if (is_owed && !writes) share.add(turn, sums);
+    after_adding();
     if (is_owed) {
       if (Config::kExchanges == 2) shared.exchange_ring.release(step);
       shared.k_ring.release(keys, frees_keys);
       if (Config::kFindsSlopes)
         QueryTileScratch<Config>{params.scratch, turn.scratch_index}.add_slope_sum(owed_slope,
                                                                                    warp);
-      if (!writes) share.add(turn, sums), shared.turns.end(step);
+      if (!writes) shared.turns.end(step);
     }
     end_others();  // which frees registers for loading all the sums at once
     if (is_owed && writes) share.write(turn, shared.turns, step), shared.turns.end(step);

@@ -111,15 +111,15 @@ struct PanelGroup {
     return packed;
   }
 
-  // Ends the step.
+  // Ends the step. meanwhile() runs under dv's products.
   template <class Meanwhile, class First = DoNothing>
   JF_INLINE void add_shared(Meanwhile meanwhile, First first = {}) {
     const auto& exchange = shared.exchange_of(count);
     shared.exchange_ring.wait(count);
     first();
     dv.template start_adding<kTileQ>(shared.gradients(count), exchange.probs);
-    dk.template start_adding<kTileQ>(shared.queries(count), exchange.d_scores);
     meanwhile();
+    dk.template start_adding<kTileQ>(shared.queries(count), exchange.d_scores);
     await_products<decltype(dk)::kCount>(dv);
     shared.d_out_ring.release(count);
     await_products<0>(dk);

@@ -62,6 +62,10 @@ struct BackwardWork : KeyWork<Config> {
   }
 };
 
+// The named barrier at which a narrow group waits for a step's turn and exchange. Unlike one in
+// shared memory, it is not slowed by products. It follows those of Turns.
+JF_INLINE int exchange_barrier(u32 step, int group) { return 3 + step % 2 * 2 + group; }
+
 // One tile of queries of one head.
 struct StepNote {
   TileNote tile;
@@ -225,10 +229,13 @@ struct BackwardProducer {
                         work.batch, note.head.head, sequence.query_start, sequence.query_rows),
                     note.tile.tile() * kTileQ, work.example.scale};
         }
-        // This fence would cost a consumer a tenth of its step.
-        if (Config::Step::kLeavesFence) shared.exchange_ring.wait(step), fence_for_async_reads();
         turn.fetches = fetches;
         shared.turns.grant(step, turn);
+        if constexpr (Config::Step::kLeavesFence) {  // which would cost a tenth of a step
+          shared.exchange_ring.wait(step), fence_for_async_reads();
+          JF_UNROLL for (int group = 0; group < kBackwardGroups<Config>; ++group)
+            arrive<kGroupThreads + 32>(exchange_barrier(step, group));
+        }
         if (Config::kFetchesSums && turn.is_last && !turn.is_first)
           shared.turns.fetch_sums(params.scratch, turn), ++fetches;
       }

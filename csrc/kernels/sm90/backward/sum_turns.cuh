@@ -2,6 +2,7 @@
 //
 // The first stores its share in float32, the others add theirs, and the last adds the sum to its
 // own and writes dq. So nothing is zeroed before the kernel, and nothing converted after it.
+// Without Config::kTakesTurns, all just add, and backward_finish.cuh writes dq.
 //
 // Key tiles take their places as they come, and wait only for steps that other blocks have begun.
 // With Config::kOrdersDq, which makes the sums reproducible, they keep their own order, and wait
@@ -57,6 +58,7 @@ struct SumTurns {
     return targets[step % kSlots];
   }
   JF_INLINE Turn take(const BackwardScratch& scratch, u32 index, Visitors visitors, int key_tile) {
+    if (!Config::kTakesTurns) return {index, false, false};
     if (!Config::kSumsDq || visitors.count == 1) return {index, true, true};
     static_assert(!Config::kOrdersDq || !Config::kHasPattern, "whose visitors have gaps");
     u64* const counter = QueryTileScratch<Config>{scratch, index}.turn();
@@ -92,7 +94,7 @@ struct SumTurns {
       const Turn turn = (*this)[step];
       if (turn.scratch_index == Turn::kNone) return;
       added[step % kSlots].wait(step / kSlots % 2);
-      if (Config::kSumsDq && !turn.is_last)
+      if (Config::kSumsDq && Config::kTakesTurns && !turn.is_last)
         increment_release(QueryTileScratch<Config>{scratch, turn.scratch_index}.turn());
       granted.release_for_warp(step);
     }

@@ -35,9 +35,9 @@ struct WideGroup : PanelGroup<Config, kGroup> {
     return step.tile.is_last();
   }
 
-  // dq's product goes first, so that the others hide its additions.
+  // dq's product goes first, so that dv's hide its additions.
   JF_INLINE void add_shared_and_dq(bool is_last) {
-    constexpr int kOthers = decltype(this->dk)::kCount + decltype(this->dv)::kCount;
+    constexpr int kOthers = decltype(this->dv)::kCount;
     auto& shared = this->shared;
     const u32 step = this->count;
     DqShare<Config> share = {this->params.scratch, this->warp};

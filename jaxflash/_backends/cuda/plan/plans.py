@@ -49,6 +49,7 @@ class KeySplits(NamedTuple):
     most_queries: int
     halves_last_wave: bool = False  # of tiles that are sure to see as many keys each
     equal_shares: int = 0  # over all heads, at most; or 0 if blocks claim the pieces
+    has_equal_parts: bool = False  # which need no list; see EqualPieces
 
     @property
     def most_partials(self) -> int:
@@ -95,6 +96,7 @@ class BackwardPlan:
     finds_dq: bool  # or leaves it to a kernel of its own
     sums_dq: bool  # in float32 scratch
     takes_turns: bool = False  # and so needs no zeroing and no finish; see sum_turns.cuh
+    sums_by_channel: bool = True  # or by query; see query_sums.cuh
     divided: DividedItems = field(default_factory=DividedItems)
     ranks_keys: bool = False  # see rank_keys.cuh
     reads_output: bool = True  # for delta, unless the kernel sees whole rows

@@ -14,8 +14,10 @@ _PARTS_IN_L2 = 3 * _L2_SHARE
 _ITEM_STEPS = 2  # what starting an item and writing its results cost
 _SHARED_SUM_STEPS = 4  # and zeroing and rounding the sums that several items add to
 _LEAST_DIVIDED_STEPS, _MOST_WAVES = 32, 32  # otherwise joining the runs costs what is saved
+_LEAST_RUN_STEPS, _MOST_RUNS = 4, 4
 _FULL_SHARE = 0.88  # an item and a block's work that are this close end at about the same time
 _LONG_ROW, _LEAST_REUSED_QUERIES = 4096, 1024
+_LEAST_DELAYED_ROW, _MOST_FINISHED_ELEMENTS = 1536, 3 * 128 * 128  # the second for each block
 _PATTERN_QUERIES = 1024  # a guess at how many see a key, which only the device knows
 _ELEMENTS_APART = 128 * 128  # of dq, that a block computes in 4 µs
 
@@ -105,6 +107,16 @@ def divided_items(request: Request, tiling: Tiling, splits: QuerySplits) -> Divi
     return _longest(items, blocks) if is_triangle and is_known else DividedItems()
 
 
+def divided_rest(request: Request, tiling: Tiling) -> DividedItems:
+    """Where each key head is one item, those past the last whole wave. Their runs fill one more."""
+    sizes, blocks = request.sizes, request.multiprocessors(tiling)
+    waves, rest = divmod(ceil_div(sizes.batch * sizes.kv_heads, request.partition.devices), blocks)
+    is_long = ceil_div(sizes.query_length, tiling.tile_q) >= _LEAST_RUN_STEPS * _MOST_RUNS
+    if not (request.is_even and is_long and 0 < waves < _MOST_WAVES and 0 < 2 * rest <= blocks):
+        return DividedItems()
+    return DividedItems(rest, min(blocks // rest, _MOST_RUNS))
+
+
 def _last_wave(items: int, blocks: int) -> DividedItems:
     if not (items / blocks < _MOST_WAVES and 0 < items % blocks < 0.6 * blocks):
         return DividedItems()
@@ -120,6 +132,18 @@ def _longest(items: int, blocks: int) -> DividedItems:
     longest_kept = max(_FULL_SHARE * share, 0.5)
     earlier = longest_kept - (1 + longest_kept) / 4
     return DividedItems(round((1 - longest_kept) * items), 2, 0, round(earlier * items))
+
+
+def takes_turns(request: Request, tiling: Tiling) -> bool:
+    """Key tiles that start together go through the queries side by side. One then comes last to
+    nearly all, and writing their dq delays it. For a small dq, a launch of its own costs less."""
+    sizes, spec = request.sizes, request.spec
+    if spec.reproducible or request.features.has_pattern or spec.sequences > 1:
+        return True
+    elements = sizes.batch * sizes.heads * sizes.query_length * sizes.head_dim
+    blocks = request.multiprocessors(tiling) * request.partition.devices
+    is_long = min(sizes.query_length, sizes.key_length) >= _LEAST_DELAYED_ROW
+    return not is_long or elements > _MOST_FINISHED_ELEMENTS * blocks
 
 
 def spreads_starts(request: Request) -> bool:

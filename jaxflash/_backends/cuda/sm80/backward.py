@@ -1,12 +1,7 @@
-"""The portable backward, whose Config is a shape's `Homes`, and the kernel that finishes its dq."""
+"""The portable backward, whose Config is a shape's `Homes`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from jaxflash._backends.cuda.jit import source
-from jaxflash._backends.cuda.jit.source import Instance
-from jaxflash._backends.cuda.launch.call import GpuCall
-from jaxflash._backends.cuda.launch.configs import Elements
 from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.plan import splits
 from jaxflash._backends.cuda.plan.plans import BackwardPlan, Tiling
@@ -20,18 +15,10 @@ from jaxflash._backends.cuda.sm80.family import (
     score_registers,
 )
 from jaxflash._backends.cuda.work import key_pass
-from jaxflash._backends.cuda.work.key_pass import KeyPass, QueryGradient
 from jaxflash._values import ceil_div
 
 _TEMPLATE = family.template("backward", "BackwardParams")
 _SHORT_ROW = 128
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinishConfig:
-    elements: Elements
-    dq: QueryGradient
-    kThreads: int
 
 
 def _key_shapes() -> Iterable[Shape]:
@@ -89,29 +76,10 @@ def _plan(request: Request) -> BackwardPlan:
     )
 
 
-def _launch(call: GpuCall, plan: BackwardPlan) -> KeyPass:
-    done = key_pass.launch(call, plan)
-    if plan.sums_dq:
-        config = FinishConfig(
-            elements=Elements.of(call),
-            dq=done.dq_config(call, finds_slopes=False),
-            kThreads=32 * ceil_div(call.sizes.head_dim, 16),
-        )
-        kernel = Instance(
-            "sm80/backward_finish.cuh",
-            "sm80::backward_finish",
-            "FinishParams",
-            source.members(config),
-        )
-        params = {**done.dq_params(call), "problem": call.problem()}
-        call.launches.launch(kernel, done.scratch.query_slots, params)
-    return done
-
-
 KERNEL = Kernel(
     name="sm80/backward",
     supports=key_pass.SUPPORTS | family.DTYPES,
     suits=family.suits,
     plan=_plan,
-    launch=_launch,
+    launch=key_pass.launch,
 )

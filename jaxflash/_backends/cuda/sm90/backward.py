@@ -100,13 +100,13 @@ def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> Tiling:
     # With a pattern, one long item may come last to most of its queries.
     sums = 4 * tile_q * 16 * ceil_div(sizes.head_dim, 16)
     fetches_sums = finds_dq and features.has_pattern and sizes.head_dim > 64 and spare >= sums
-    is_plain = request.widest <= 128 and features.terms == 1 and features.count == 0
+    is_plain = features.terms == 1 and features.count <= features.has_only_segments
     config = Config(
         Step="sm90::NarrowStep",
         kKeyStages=2 if spare >= 0 else 1,
         kExchanges=3 if finds_dq and spare >= exchange + fetches_sums * sums else 2,
         kFetchesSums=fetches_sums,
-        kHoldsTerms=tile_q <= 64 and is_plain,
+        kHoldsTerms=is_plain and tile_q <= 96,
     )
     return _ordered_tiling(request, tile_q, tile_kv, config, finds_dq)
 
@@ -145,7 +145,8 @@ def divide_work(request: Request, tiles: Tiling, finds_dq: bool) -> BackwardPlan
         section=splits.section(request, tiles, parts, sums_dq),
         finds_dq=finds_dq,
         sums_dq=sums_dq,
-        takes_turns=finds_dq,
+        takes_turns=finds_dq and (not sums_dq or splits.takes_turns(request, tiles)),
+        sums_by_channel=tiles.tile_q <= 64,
         keeps_parts_apart=splits.keeps_parts_apart(request, tiles, parts),
         ranks_keys=splits.ranks_keys(request, tiles, parts, sums_dq),
     )

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from jaxflash._backends.cuda.launch.kernel import Kernel
-from jaxflash._backends.cuda.plan.plans import BackwardPlan
+from jaxflash._backends.cuda.plan import splits
+from jaxflash._backends.cuda.plan.plans import BackwardPlan, QuerySplits
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.sm90 import backward, family
 from jaxflash._backends.cuda.work import key_pass
@@ -19,7 +20,9 @@ def _suits(request: Request) -> bool:
 def _plan(request: Request) -> BackwardPlan:
     tile_kv = max(16 * ceil_div(request.sizes.key_length, 16), 64)
     tiling = backward.tiling(128, tile_kv, backward.Config(Step="sm90::FewKeysStep"))
-    return replace(backward.divide_work(request, tiling, finds_dq=True), reads_output=False)
+    plan = replace(backward.divide_work(request, tiling, finds_dq=True), reads_output=False)
+    divided = splits.divided_rest(request, tiling)
+    return replace(plan, splits=QuerySplits(1, 1), divided=divided) if divided.items else plan
 
 
 KERNEL = Kernel(

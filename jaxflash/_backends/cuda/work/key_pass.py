@@ -11,7 +11,7 @@ from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.launch_list import Buffer, Int32, Params
 from jaxflash._backends.cuda.plan import masking, scoring
 from jaxflash._backends.cuda.plan.plans import BackwardPlan, Tiling
-from jaxflash._backends.cuda.work import prepare, query_pass, rank_keys, tile_table
+from jaxflash._backends.cuda.work import finish, prepare, query_pass, rank_keys, tile_table
 from jaxflash._backends.cuda.work.scratch import Scratch, ScratchLayout
 from jaxflash._backends.protocol import names
 from jaxflash._spec import fused
@@ -88,6 +88,9 @@ def begin(call: GpuCall, plan: BackwardPlan, shares_sums: bool) -> KeyPass:
 def launch(call: GpuCall, plan: BackwardPlan) -> KeyPass:
     done = begin(call, plan, plan.shares_sums)
     launch_main(call, plan, done)
+    if plan.sums_dq and not plan.takes_turns:
+        dq = done.dq_config(call, finds_slopes=False)
+        finish.launch(call, plan, dq, done.dq_params(call), done.scratch.query_slots)
     return done
 
 

@@ -13,6 +13,8 @@ from jaxflash._backends.cuda.launch.launch_list import (
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
 from jaxflash._values import ceil_div
 
+_WARPS = 8  # that compute; see DividedItems in params.h
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScratchLayout:
@@ -69,10 +71,11 @@ class Scratch:
 
 def _divided(call: GpuCall, plan: BackwardPlan) -> Params:
     (items, runs, first, claimed_after), sizes, keys = plan.divided, call.sizes, plan.tiling.tile_kv
-    floats = items * runs * keys * (sizes.head_dim + sizes.value_dim)
+    # With few keys, each gradient is a whole panel of 64 channels.
+    floats = items * runs * keys * max(sizes.head_dim + sizes.value_dim, 128)
     return dict(
         parts=call.words(floats).address if items else 0,
-        arrivals=call.words(items * keys // 16).address if items else 0,
+        arrivals=call.words(items * _WARPS).address if items else 0,
         items=Int32(items),
         first=Int32(first),
         claimed_after=Int32(claimed_after),

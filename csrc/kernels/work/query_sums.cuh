@@ -1,15 +1,14 @@
 // The float32 sums of one query tile's dq, which backward_prepare.cuh zeroes.
 //
-// They are transposed and in register order, 16 channels by 8 queries at a time. There the four
-// floats of a lane lie side by side if one instruction can add them, and 32 apart if not. Every
-// access is then contiguous.
+// They are in register order, 16 rows by 8 columns at a time. There the four floats of a lane lie
+// side by side if one instruction can add them, and 32 apart if not. Every access is then
+// contiguous. The rows are channels, except in Hopper's tiles of more than 64 queries.
 #pragma once
 
 #include "work/backward_scratch.cuh"
 
-namespace jaxflash::sm80 {
+namespace jaxflash {
 
-// The rows of these fragments are channels, and their columns are queries.
 template <class Config>
 struct QuerySums {
   QueryTileScratch<Config> tile;
@@ -26,9 +25,10 @@ struct QuerySums {
     }
   }
 
-  JF_INLINE Fragment<Config::kSlotRows> read(int first_channel) const {
-    const float* const start = tile.sums() + first_channel * Config::kSlotRows;
-    Fragment<Config::kSlotRows> dq = {};
+  template <int kCols>
+  JF_INLINE Fragment<kCols> read(int first_row) const {
+    const float* const start = tile.sums() + first_row * kCols;
+    Fragment<kCols> dq = {};
     JF_UNROLL for (int i = 0; i < dq.kSize; i += Config::kAddsVectors ? 4 : 1) {
       if constexpr (Config::kAddsVectors) {
         dq.add_four(i, load_global(reinterpret_cast<const float4*>(start) + 8 * i + lane_index()));
@@ -40,4 +40,4 @@ struct QuerySums {
   }
 };
 
-}  // namespace jaxflash::sm80
+}  // namespace jaxflash
