@@ -14,29 +14,38 @@ struct FindProbs : Base {
   using Tiles = typename Base::Tiles;
   using Element = typename Config::Element;
   static_assert(Tiles::kTileBytes == Tiles::kPlaneBytes + kRows * sizeof(TileStats));
+  static constexpr bool kHasNoOptions =
+      !(Config::Bias::kIsPresent || Config::kHasCap || Config::kHasSlopes || Config::kHasDropout ||
+        Config::kHasFunction);
 
   struct Group : Multiplier<Config, typename Base::Shared> {
     const SlicedForwardParams& params;
 
     JF_INLINE void find_probs(const Work& work, TileVisit visit) {
       const int warp = this->warp;
+      // No product covers what follows this one, so its branches are decided first.
+      const bool is_plain = kHasNoOptions && uniform(int(work.is_plain(visit, warp)));
+      PerRow factor = work.example.scale;
       Fragment<Config::kTileKv> scores;
       this->template find_scores<Config::kHeadDim>(scores);
-      PerRow factor;
       FragmentBits kept[Tiles::kParts];
-      JF_UNROLL for (int part = 0; part < Tiles::kParts; ++part) {
-        const TilePlace first = work.place(visit, warp, part);
-        auto scorer =
-            work.template prepared<Scorer<Config, false, kDepth>>(params.problem, visit, first);
-        auto own = scores.template part<kDepth>(part);
-        scorer.to_scores(own, work.bias(params.problem, first));
-        scores.set_part(part, own);
-        factor = scorer.factor(), kept[part] = scorer.kept();
+      if (!is_plain) {
+        JF_UNROLL for (int part = 0; part < Tiles::kParts; ++part) {
+          const TilePlace first = work.place(visit, warp, part);
+          auto scorer =
+              work.template prepared<Scorer<Config, false, kDepth>>(params.problem, visit, first);
+          auto own = scores.template part<kDepth>(part);
+          scorer.to_scores(own, work.bias(params.problem, first));
+          scores.set_part(part, own);
+          factor = scorer.factor(), kept[part] = scorer.kept();
+        }
       }
       OnlineSoftmax<Element> softmax;
-      softmax.template update<false>(scores, factor, [] {});
+      const auto exponent = softmax.raise_max(scores, factor);
       JF_UNROLL for (int part = 0; part < Tiles::kParts; ++part) {
         auto own = scores.template part<kDepth>(part);
+        __syncwarp();  // or ptxas puts all the stores last, where nothing overlaps them
+        softmax.exponentiate(own, exponent);
         if (Config::kHasDropout) kept[part].replace_others(own, 0.f), softmax.count_kept(own);
         this->put_weights(own, work.block(visit, warp, part), Tiles::kToNextTerm);
       }

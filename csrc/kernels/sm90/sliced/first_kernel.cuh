@@ -48,6 +48,15 @@ struct FirstKernel {
       return tile(visit) + number * kBlockBytes;
     }
 
+    // Whether a warp's part of the tile needs no mask, and its scale can be folded.
+    JF_INLINE bool is_plain(TileVisit visit, int warp) const {
+      const TilePlace first = place(visit, warp, 0);
+      return visit.pattern_is_full &&
+             this->example.sequence.band.is_full({first.query, first.query + 16},
+                                                 {first.key, first.key + kTileKv}) &&
+             jaxflash::Scorer<Config, false, kDepth>::is_foldable(this->example.scale);
+    }
+
     template <class Scorer>
     JF_INLINE Scorer prepared(const Problem& problem, TileVisit visit, TilePlace first) const {
       const bool is_full = this->example.sequence.band.is_full({first.query, first.query + 16},
