@@ -179,11 +179,12 @@ def _balance(query_size: jax.Array, key_size: jax.Array) -> list[jax.Array]:
 
 
 def _rotation(size: int) -> np.ndarray:
-    """Hartley's transform, which unlike Hadamard's exists at every size. Mixed signs keep it from
-    gathering a smooth vector into one channel."""
-    angles = 2 * np.pi / size * np.outer(*[np.arange(size)] * 2)
+    """Sines and cosines, which unlike Hadamard's transform exist at every size. Mixed signs keep
+    them from gathering a smooth vector into one channel. At an even size, each row has a zero."""
+    half_turns = np.outer(np.arange(1, size + 1, 2), np.arange(size)) / size
+    waves = np.concatenate([np.cos(np.pi * half_turns), np.sin(np.pi * half_turns)]).round(9)[:size]
     signs = np.random.RandomState(0).choice([-1, 1], (size, 1))
-    return (signs * (np.cos(angles) + np.sin(angles)) / np.sqrt(size)).astype(np.float32)
+    return (signs * waves / np.linalg.norm(waves, axis=1, keepdims=True)).astype(np.float32)
 
 
 def _rotated(x: jax.Array, spreads: jax.Array, factors: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -192,7 +193,9 @@ def _rotated(x: jax.Array, spreads: jax.Array, factors: jax.Array) -> tuple[jax.
     gains = jnp.minimum(factors / scale, _MOST_GAIN)
     matrices = gains[:, 0, :, :, None] * _rotation(x.shape[-1])[None, None]
     axes = ((3,), (2,)), ((0, 2), (0, 1))
-    x = jnp.where(abs(x) < np.inf, x, np.nan)  # a cast within a product may saturate an infinity
+    # A cast within a product may saturate an infinity. A zero makes it NaN without a pass over x.
+    if x.shape[-1] % 2:
+        x = jnp.where(abs(x) < np.inf, x, np.nan)
     rotated = jax.lax.dot_general(x.astype(jnp.bfloat16), matrices.astype(jnp.bfloat16), axes)
     return rotated.astype(FP8).swapaxes(1, 2), scale
 
