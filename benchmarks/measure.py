@@ -15,6 +15,7 @@ from benchmarks.timer import Timer
 
 BURSTS_IF_BEHIND, BURSTS, BURSTS_IF_CLOSE = 2, 5, 11
 CLOSE, LEFT_BEHIND = 1.03, 1.1  # ratios of times; the first is about the noise of `BURSTS`
+BRIEF_SECONDS, BURSTS_IF_BRIEF = 1e-4, 21  # the host then sets the time, and it varies by half
 FIRST_WARMING_SECONDS = 0.15  # for each runner, since a device that was idle starts slowly
 
 
@@ -49,7 +50,11 @@ def race(timer: Timer, peers: Sequence[str]) -> None:
     everyone = list(timer.bursts)
     timer.take_turns(everyone, BURSTS_IF_BEHIND)
     timer.take_turns([name for name in everyone if name not in peers] + leading_peers(), BURSTS)
-    if peers and "jaxflash" in everyone and 1 / CLOSE < timer.seconds("jaxflash") / best() < CLOSE:
+    if not (peers and "jaxflash" in everyone):
+        return
+    if best() < BRIEF_SECONDS:
+        timer.take_turns(["jaxflash", *peers], BURSTS_IF_BRIEF)
+    elif 1 / CLOSE < timer.seconds("jaxflash") / best() < CLOSE:
         timer.take_turns(["jaxflash", *leading_peers()], BURSTS_IF_CLOSE)
 
 

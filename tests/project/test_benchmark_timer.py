@@ -25,3 +25,11 @@ def test_one_slow_burst_does_not_put_a_peer_out_of_the_race(monkeypatch):
     race = timer.Timer({"cudnn": itertools.repeat(2.0), "fa3all": slow_start}, (), 0)
     measure.race(race, ["cudnn", "fa3all"])
     assert race.seconds("fa3all") == 1.0
+
+
+def test_calls_that_the_host_bounds_are_all_timed_for_longer(monkeypatch):
+    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
+    monkeypatch.setattr(timer, "time_burst", lambda seconds, *_: seconds)
+    race = timer.Timer({"jaxflash": 5e-5, "fa3": 6e-5, "cudnn": 9e-5}, (), 0)
+    measure.race(race, ["fa3", "cudnn"])
+    assert [len(times) for times in race.bursts.values()] == [21, 21, 21]
