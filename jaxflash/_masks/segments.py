@@ -1,7 +1,6 @@
 """The kind of mask in which a query sees the keys with its own id."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -99,16 +98,28 @@ def _groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
     pair = _as_int32_ids([with_rank(ids, 2) for ids in (query_ids, key_ids)])
     batch = max(ids.shape[0] for ids in pair)
     groups = ceil_div(max(ids.shape[1] for ids in pair), SEGMENT_GROUP)
-    columns = []
+    sides = []
     for ids, padding in zip(pair, (-1, -2), strict=True):
         ids = jnp.pad(ids, [(0, 0), (0, groups * SEGMENT_GROUP - ids.shape[1])], mode="edge")
         ids = jnp.where(ids < 0, padding, ids).reshape(-1, groups, SEGMENT_GROUP)
-        ids = jnp.broadcast_to(ids, (batch, groups, SEGMENT_GROUP))
-        hashes = jnp.where(ids < 0, 0, jnp.int32(1) << (ids % 31))
-        real = jnp.where(ids < 0, np.iinfo(np.int32).max, ids)
-        joins = (jnp.minimum, real), (jnp.minimum, ids), (jnp.maximum, ids), (operator.or_, hashes)
-        columns += [ids, *(_by_halves(*x) for x in joins)]
-    return jnp.concatenate(columns, -1)[:, None]
+        sides.append(jnp.broadcast_to(ids, (batch, groups, SEGMENT_GROUP)))
+    ids = jnp.stack(sides, 2)
+    return jnp.concatenate([ids, _summaries(ids)], -1).reshape(batch, 1, groups, -1)
+
+
+def _summaries(groups: jax.Array) -> jax.Array:
+    """See Segments::Summary in pattern.h. One expression gives all four, since a GPU would
+    evaluate separate ones in turn."""
+    ids = jnp.broadcast_to(groups[..., None, :], (*groups.shape[:-1], 4, SEGMENT_GROUP))
+    field = jax.lax.broadcasted_iota(jnp.int32, (*ids.shape[:-1], 1), ids.ndim - 2)
+    is_greatest, is_hashes = field == 2, field == 3
+    ids = jnp.where((field == 0) & (ids < 0), np.iinfo(np.int32).max, ids)
+    hashes = jnp.where(ids < 0, 0, jnp.int32(1) << (ids % 31))
+
+    def join(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(is_hashes, a | b, jnp.where((a > b) == is_greatest, a, b))
+
+    return _by_halves(join, jnp.where(is_hashes, hashes, ids))[..., 0]
 
 
 def _by_halves(join: Callable[..., jax.Array], x: jax.Array) -> jax.Array:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from jaxflash import _masks
 from jaxflash._masks import Mask, reach
-from jaxflash._masks.operands import pack_bits
 from jaxflash._masks.places import Run, Runs
 from jaxflash._spec import sequences
 
@@ -70,5 +69,9 @@ def _words_if_any(is_live: Any) -> jax.Array | None:
 
 def words(is_live: jax.Array) -> jax.Array:
     """Shaped (..., 1, 1, words), from booleans along the last axis."""
-    widths = [(0, 0)] * (is_live.ndim - 1) + [(0, LONGEST_TILE)]
-    return pack_bits(jnp.pad(is_live, widths, constant_values=True)[..., None, None, :])
+    widths = [(0, 0)] * (is_live.ndim - 1) + [(0, LONGEST_TILE + -is_live.shape[-1] % 32)]
+    padded = jnp.pad(is_live, widths, constant_values=True)[..., None, None, :]
+    bits = padded.reshape(*padded.shape[:-1], -1, 32).astype(jnp.uint32)
+    # For so few words, a GPU does this in a third of the time that `pack_bits` takes.
+    places = jax.lax.broadcasted_iota(jnp.uint32, bits.shape, bits.ndim - 1)
+    return (bits << places).sum(-1, dtype=jnp.uint32)

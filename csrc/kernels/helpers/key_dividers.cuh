@@ -56,13 +56,13 @@ class ShrinkingParts {
   // Rounding the size up and the count down keeps within KeySplits.most_partials.
   JF_INLINE int next(const WholePiece& whole) {
     const int tiles = whole.piece.key_tiles.size();
-    float size = params_.least_tiles;
+    float size = params_.split.least_tiles;
     if (params_.first_share) {
       size = fmaxf(size, fmaxf(float(steps_left_) / params_.first_share,
                                float(all_steps_) / params_.least_share));
       steps_left_ -= u64(tiles) * packs_;
     }
-    const int most = whole.query_length > params_.most_queries ? 1 : params_.most_parts;
+    const int most = whole.query_length > params_.most_queries ? 1 : params_.split.most_parts;
     const int parts = lesser(greater(tiles / __float2uint_ru(size), 1), most);
     each_ = tiles / parts, longer_parts_ = tiles % parts;
     return parts;
@@ -100,8 +100,8 @@ class EqualShares {
     if (lane_index() == 0) atomicMax(&longest, own_longest);
     const BlockSums<kSums, Config::kThreads> sums(own);
 
-    const u64 if_cut =
-        max((sums.total[kSteps] + params.shares - 1) / params.shares, u64(params.least_tiles));
+    const u64 if_cut = max((sums.total[kSteps] + params.shares - 1) / params.shares,
+                           u64(params.split.least_tiles));
     const u64 if_whole = u64(ceil_div(int(sums.total[kTiles]), params.shares)) * longest;
     level_ = if_whole <= if_cut + if_cut / 32 + kItemSteps ? longest : 0;
     size_ = level_ ? if_whole : if_cut;

@@ -62,7 +62,7 @@ JF_INLINE void merge_query(const MergePartsParams& params, SplitQuery query, int
   const Rows<const float> outputs = {params.split.outputs + first * Config::kValueDim,
                                      stride * Config::kValueDim,
                                      channel < Config::kValueDim ? query.parts : 0};
-  follow_last_kernel();  // only now, as split_keys.cuh came before that one
+  follow_last_kernel();  // only now, as all that this has read is older than that one
   float top = kLowest, total = 0.f;
   float4 sum = {}, fine_sum = {};
 #pragma unroll 1
@@ -113,7 +113,7 @@ JF_INLINE void merge_query(const MergePartsParams& params, SplitQuery query, int
 template <class Config>
 JF_INLINE void merge_parts(const MergePartsParams& params) {
   constexpr u32 kWarps = Config::kThreads / 32, kRuns = ceil_div(Config::kValueDim, 128);
-  const Pieces list = {params.split};
+  const auto list = pieces_of<Config>(params);
   const u32 heads = params.problem.heads;
   const u64 items = u64(list.counts().split_queries) * heads * kRuns;
 #pragma unroll 1

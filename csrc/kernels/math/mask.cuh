@@ -26,40 +26,71 @@ JF_INLINE FragmentBits band_bits(Band band, TilePlace first) {
   return bits;
 }
 
-// A warp's rows have few different ids. For each of those, the lanes compare a column each, and a
-// vote gives the bits of one of a row's four lanes.
+// The segment ids of a tile's columns. Each lane has one for each of a row's four lanes, so that a
+// vote gives that lane's bits.
+struct ColumnIds {
+  int ids[4];
+
+  template <int kCols>
+  static JF_INLINE ColumnIds of(Segments segments, int side, int first_col) {
+    const int own_col = lesser(lane_index() % 16, kCols / 8 - 1) * 8 + lane_index() / 16;
+    const int* const of_run = &segments.id(side, (first_col & -8) + own_col);
+    ColumnIds columns;
+    JF_UNROLL for (int n = 0; n < 4; ++n)
+      columns.ids[n] = load_global(of_run + 2 * n);
+    return columns;
+  }
+
+  JF_INLINE uint4 equal_to(int id) const {
+    const auto vote = [&](int n) { return __ballot_sync(kAllLanes, ids[n] == id); };
+    return {vote(0), vote(1), vote(2), vote(3)};
+  }
+  JF_INLINE u32 own_equal_to(int id) const {
+    u32 own = 0;
+    JF_UNROLL for (int n = 0; n < 4; ++n) {
+      const u32 votes = __ballot_sync(kAllLanes, ids[n] == id);
+      if (lane_index() % 4 == n) own = votes;
+    }
+    return own;
+  }
+};
+
+// A warp's rows have few different ids. It calls find(id) once for each, and then found(n, result)
+// for this lane's rows that have that id.
+template <int kRows, class Find, class Found>
+JF_INLINE void for_each_id(const int (&ids)[kRows], Find find, Found found) {
+  int id = ids[0], last = ids[0];
+  JF_UNROLL for (int n = 1; n < kRows; ++n)
+    id = lesser(id, ids[n]), last = greater(last, ids[n]);
+  id = __reduce_min_sync(kAllLanes, id), last = __reduce_max_sync(kAllLanes, last);
+#pragma unroll 1
+  while (true) {
+    const auto result = find(id);
+    int next = last;
+    JF_UNROLL for (int n = 0; n < kRows; ++n) {
+      if (ids[n] == id) found(n, result);
+      if (ids[n] > id) next = lesser(next, ids[n]);
+    }
+    if (id == last) return;
+    id = __reduce_min_sync(kAllLanes, next);
+  }
+}
+
 template <bool kTransposed, int kHeads, int kCols>
 JF_INLINE FragmentBits segment_bits(Segments segments, int first_row, int first_col) {
   constexpr int kOfRows = kTransposed ? Segments::kKeys : Segments::kQueries;
   constexpr int kOfCols = kTransposed ? Segments::kQueries : Segments::kKeys;
-  const int lane = lane_index();
-  const int own_col = lesser(lane % 16, kCols / 8 - 1) * 8 + lane / 16;
-  const int* const of_run = &segments.id(kOfCols, (first_col & -8) + own_col);
-  int of_cols[4], of_rows[2];
-  JF_UNROLL for (int n = 0; n < 4; ++n)
-    of_cols[n] = load_global(of_run + 2 * n);
+  const ColumnIds columns = ColumnIds::of<kCols>(segments, kOfCols, first_col);
+  int ids[2];
   JF_UNROLL for (int r = 0; r < 2; ++r) {
     const int row = Packing<kHeads>::query(first_row + Fragment<8>::row_of_half(r));
-    of_rows[r] = load_global(&segments.id(kOfRows, row));
+    ids[r] = load_global(&segments.id(kOfRows, row));
   }
   FragmentBits bits = {};
-  int id = __reduce_min_sync(kAllLanes, lesser(of_rows[0], of_rows[1]));
-  const int last = __reduce_max_sync(kAllLanes, greater(of_rows[0], of_rows[1]));
-#pragma unroll 1
-  while (true) {
-    u32 own = 0;
-    JF_UNROLL for (int n = 0; n < 4; ++n) {
-      const u32 votes = __ballot_sync(kAllLanes, of_cols[n] == id);
-      if (lane % 4 == n) own = votes;
-    }
-    int next = last;
-    JF_UNROLL for (int r = 0; r < 2; ++r) {
-      if (of_rows[r] == id) bits.rows[r] = own;
-      if (of_rows[r] > id) next = lesser(next, of_rows[r]);
-    }
-    if (id == last) return bits;
-    id = __reduce_min_sync(kAllLanes, next);
-  }
+  for_each_id(
+      ids, [&](int id) { return columns.own_equal_to(id); },
+      [&](int r, u32 own) { bits.rows[r] = own; });
+  return bits;
 }
 
 // Unless heads are packed, the tile starts at a multiple of its size on both axes. Joining

@@ -111,7 +111,9 @@ class Scorer {
   }
 
   // Does what needs no scores. It belongs between starting the products and waiting for them.
-  JF_INLINE void prepare(const ExampleValues& example, const HeadValues& head, TilePlace first) {
+  // `of_pattern` is for a kernel that has the pattern's bits already.
+  JF_INLINE void prepare(const ExampleValues& example, const HeadValues& head, TilePlace first,
+                         const FragmentBits* of_pattern = nullptr) {
     const int position = first.query + example.sequence.query_offset;
     if constexpr (kHasSlopes) {
       slope_ = of_own_heads<kHeads>(problem_.slopes, example, head, first.query, head.slope);
@@ -140,7 +142,9 @@ class Scorer {
     visible_ = {~0u, ~0u};
     if (!Config::kHasPattern || note_.band_cuts())
       visible_ = band_bits<kTransposed, kHeads>(example.sequence.band, first);
-    if (Config::kHasPattern && note_.pattern_cuts()) {
+    if (of_pattern) {
+      if (note_.pattern_cuts()) visible_ &= *of_pattern;
+    } else if (Config::kHasPattern && note_.pattern_cuts()) {
       const PatternOperands operands = {
           problem_.patterns, Config::kReadsBatch ? problem_.patterns[0].entry(example.example)
                                                  : example.pattern_entry};

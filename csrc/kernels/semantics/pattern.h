@@ -99,7 +99,9 @@ struct Segments {
     return values.row(token >> 4)[side + (token & (kGroup - 1))];
   }
   JF_INLINE Summary summary(int side, int group) const {
-    const int* const own = values.row(group) + side + kGroup;
+    // So that a GPU loads all four at once.
+    const auto* const own =
+        static_cast<const int*>(__builtin_assume_aligned(values.row(group) + side + kGroup, 16));
     return {own[0], own[1], own[2], own[3]};
   }
   JF_INLINE Summary summary(int side, Span tokens) const {

@@ -19,8 +19,8 @@ namespace jaxflash {
 
 template <class Config>
 struct QueryWork : LiveWords<Config> {
-  // Besides what Scorer needs. With kSplitsKeys also kHalvesLastWave, and for write() kValueDim,
-  // kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks.
+  // Besides what Scorer needs. With kSplitsKeys also kHalvesLastWave and kHasEqualParts, and for
+  // write() kValueDim, kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks.
   static_assert(needs<typename Config::Cached>(Config::kTileQ, Config::kTileKv, Config::kPageSize,
                                                Config::kSplitsKeys, Config::kHasDeadQueries,
                                                Config::kHasDeadKeys, Config::kScalesTokens,
@@ -43,7 +43,7 @@ struct QueryWork : LiveWords<Config> {
     const Problem& problem = params.problem;
     const u32 packs = u32(problem.heads) / kHeads;
     if constexpr (Config::kSplitsKeys) {
-      const PieceCounts counts = Pieces{params.split}.counts();
+      const PieceCounts counts = pieces_of<Config>(params).counts();
       return {packs, counts.pieces, resident_blocks, u32(params.split.head_section),
               Config::kHalvesLastWave ? counts.partials : 0};
     } else {
@@ -65,7 +65,8 @@ struct QueryWork : LiveWords<Config> {
   JF_INLINE bool describe(const Params& params, WorkItem item) {
     const Problem& problem = params.problem;
     if constexpr (Config::kSplitsKeys) {
-      const Piece piece = Pieces{params.split}[item.rank];
+      const Piece piece = pieces_of<Config>(params)[item.rank];
+      if (Config::kHasEqualParts && piece.partial == kUnused) return false;
       partial = piece.partial;
       look_up(params, piece.batch, piece.example, item.head * kHeads, piece.tile, piece.is_first);
       key_tiles.start(piece.key_tiles, params.by_queries, piece.example, head.head, 1, piece.slot);

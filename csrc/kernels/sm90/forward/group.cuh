@@ -14,6 +14,9 @@ struct ForwardGroup {
   // In decoding, most warps have no rows, and leave their time to those that load and widen.
   static constexpr bool kSkipsPadding =
       Config::kTileQ == 64 && Config::kSplitsKeys && !Config::Bias::kIsPresent;
+  // Warps past a length skip the softmax too where it is long. Otherwise the branch costs more.
+  static constexpr bool kSkipsCleared =
+      Config::kClearsPadding && (Config::Bias::kIsPresent || Config::kHasDropout);
 
   using Fine = FineSums<Config, kChannels>;
 
@@ -26,8 +29,9 @@ struct ForwardGroup {
   u32 round = 0;  // work items begun before the present one
   u32 step = 0;   // key tiles begun before the present one
   TileNote note;
-  bool has_rows;  // with kSkipsPadding
-  bool shrinks;   // the output so far, by softmax.shrink
+  FragmentBits of_segments;  // see segment_masks.cuh
+  int rows_left;             // of the sequence, from this warp's first on
+  bool shrinks;              // the output so far, by softmax.shrink
   PerRow scale;
   OnlineSoftmax<Element, Config::kSumsByProduct, Config::kFindsPeaks && Config::kMaxMayLag> softmax;
   Fragment<kTileKv> scores;
@@ -41,9 +45,11 @@ struct ForwardGroup {
     const auto& work = shared.work.wait(round);
     if (uniform(int(work.is_end))) return false;
     scale = work.scales(params.problem, work.first_row() + row_in_tile());
-    if constexpr (kSkipsPadding) {
-      const int rows = work.example.sequence.query_rows * Config::kPackedHeads;
-      has_rows = uniform(int(work.first_row() + row_in_tile() < rows)), shrinks = false;
+    if constexpr (kSkipsPadding || kSkipsCleared) {
+      const Sequence& sequence = work.example.sequence;
+      const int rows =
+          (kSkipsPadding ? sequence.query_rows : sequence.band.query_length) * Config::kPackedHeads;
+      rows_left = uniform(rows - work.first_row() - row_in_tile()), shrinks = false;
     }
     shared.q_ring.wait(round);
     return true;
@@ -51,6 +57,8 @@ struct ForwardGroup {
 
   JF_INLINE void await_keys() {
     shared.await_keys(step);
+    if constexpr (kMasksAhead<Config>)
+      of_segments = shared.masks.read(shared.k_ring.stage(step), row_in_tile());
     note = {uniform(shared.note(step).bits)};
   }
 
@@ -65,7 +73,11 @@ struct ForwardGroup {
   JF_INLINE void absorb_scores() {
     auto scorer = prepared_scorer<kTileKv>();
     await_scores<kInFlight>();
-    if (!kSkipsPadding || has_rows) absorb(scorer, scores);
+    if (!(kSkipsPadding || kSkipsCleared) || rows_left > 0) {
+      absorb(scorer, scores);
+    } else if (shared.bias.kIsPresent) {
+      shared.bias_ring.wait(step), shared.bias_ring.release(step);
+    }
     pin(scores);
   }
 
@@ -99,6 +111,8 @@ struct ForwardGroup {
   JF_INLINE void write_output(Normalisers normalisers) {
     const auto& work = shared.work[round - 1];
     work.clear_padding(out, work.first_row() + row_in_tile());
+    if (kSkipsCleared && Config::kKeepsRemainder)
+      work.clear_padding(fine.weights, work.first_row() + row_in_tile());
     work.write(params, out, fine, normalisers, work.first_row() + row_in_tile(), 0);
     shared.work.done(round - 1).arrive();
   }
@@ -106,9 +120,13 @@ struct ForwardGroup {
   template <int kCols>
   JF_INLINE auto prepared_scorer() const {
     const auto& work = shared.work[round];
-    Scorer<Config, false, kCols> scorer(params.problem, scale, note);
+    // The bias of padding may be anything, and must not raise the maximum of the warp's other rows.
+    const bool is_cut = kSkipsCleared && shared.bias.kIsPresent && u32(rows_left - 1) < 15;
+    Scorer<Config, false, kCols> scorer(params.problem, scale,
+                                        {note.bits | is_cut * TileNote::kBandCuts});
     scorer.prepare(work.example, work.head,
-                   {work.first_row() + row_in_tile(), note.tile() * kTileKv});
+                   {work.first_row() + row_in_tile(), note.tile() * kTileKv},
+                   kMasksAhead<Config> ? &of_segments : nullptr);
     return scorer;
   }
 

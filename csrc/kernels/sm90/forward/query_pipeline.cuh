@@ -53,11 +53,16 @@ struct QueryProducer {
       static_assert(!Config::Bias::kIsPresent);
       if (warp == 3) return load_scales();
     }
+    if constexpr (kMasksAhead<Config>) {
+      static_assert(!Config::Bias::kIsPresent && Config::kKeyArrivals == 0 && !Shared::kGathers);
+      if (warp == 3) return fill_masks();
+    }
     if (!elect_one()) return;
     if (warp == 0) load_keys();
     if (warp == 1) load_values();
     if (warp == 2) claim_and_load_queries();
-    if constexpr (Config::kSplitsKeys && kTileQ == 64 && !Config::Bias::kIsPresent) {
+    if constexpr (Config::kSplitsKeys && !Config::kHasEqualParts && kTileQ == 64 &&
+                  !Config::Bias::kIsPresent) {
       if (warp == 3) prefetch_early_keys<Config>(params, shared);
     } else {
       if (warp == 3) load_bias();
@@ -228,6 +233,23 @@ struct QueryProducer {
     shared.work.template for_each<true>([&](const Work& work) {
       work.for_each_key_tile([&](TileVisit visit, int) {
         shared.scales.load(step++, params, work, visit.tile * kTileKv);
+      });
+    });
+  }
+
+  JF_INLINE void fill_masks() const {
+    u32 step = 0;
+    shared.work.template for_each<true>([&](const Work& work) {
+      work.for_each_key_tile([&](TileVisit visit, int) {
+        Barrier& full = shared.k_ring.acquire(step);
+        if (!visit.pattern_is_full) {
+          const PatternOperands operands = {params.problem.patterns, work.example.pattern_entry};
+          shared.masks.fill(
+              shared.k_ring.stage(step),
+              pattern_of<Config>(params.problem, operands, work.example.example, 0, {}),
+              {work.first_row(), visit.tile * kTileKv});
+        }
+        full.arrive(), ++step;
       });
     });
   }

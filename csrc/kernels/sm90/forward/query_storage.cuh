@@ -5,6 +5,7 @@
 #include "async/pages.cuh"
 #include "sm90/bias.cuh"
 #include "sm90/forward/convert.cuh"
+#include "sm90/forward/segment_masks.cuh"
 #include "sm90/forward/token_scales.cuh"
 #include "sm90/forward/weight_sums.cuh"
 #include "work/query_work.cuh"
@@ -191,6 +192,7 @@ struct QueryShared {
   Units<Config> units;
   BiasStages<Config, kBiasStages, Tiles::kBiasParts> bias;
   [[no_unique_address]] TokenScales<Config> scales;
+  [[no_unique_address]] SegmentMasks<Config> masks;
   TileNote notes[Config::kKeyStages + Config::kKeyArrivals];
   TokenRing<Config::kQueryStages> q_ring, d_out_ring;
   typename Keys::Rings k_ring;
@@ -201,12 +203,13 @@ struct QueryShared {
   JF_INLINE void init() {
     q_ring.init(kWarps);
     d_out_ring.init(kWarps);
-    k_ring.init(kWarps, kGathers ? kGroupWarps : 1);
+    k_ring.init(kWarps, kGathers ? kGroupWarps : 1 + 32 * kMasksAhead<Config>);
     v_ring.init(kWarps, kGathers ? kGroupWarps : 1);
     if (bias.kIsPresent) bias_ring.init(kWarps);
     scales.init();
-    constexpr int kLoaders = 1 + (kLoadsValues && !kConvertsWhileLoading) +
-                             (Config::Bias::kIsPresent || Config::kScalesTokens);
+    constexpr int kLoaders =
+        1 + (kLoadsValues && !kConvertsWhileLoading) +
+        (Config::Bias::kIsPresent || Config::kScalesTokens || kMasksAhead<Config>);
     work.init(kWarps + Config::kConvertingWarps + (kGathers ? kGroupWarps : kLoaders));
   }
 

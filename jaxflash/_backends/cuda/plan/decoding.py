@@ -47,6 +47,11 @@ def fits(request: Request, tile_q: int) -> bool:
     return rows <= tile_q and not request.is_batch_invariant
 
 
+def is_brief(request: Request) -> bool:
+    """Whether no item takes as long as the launches that splitting its keys would add."""
+    return request.sizes.key_length <= _BRIEF_KEYS and request.spec.sequences == 1
+
+
 def _tiles(request: Request, tiling: Tiling) -> int:
     """Of queries, over all devices."""
     packs = request.sizes.batch * request.sizes.heads // tiling.packed_heads
@@ -96,6 +101,13 @@ def _takes_shares(request: Request, tiling: Tiling) -> bool:
     return tiling.takes_shares and blocks // packs * packs >= 0.9 * blocks
 
 
+def _has_alike_tiles(request: Request, tiling: Tiling) -> bool:
+    """Whether the band gives all tiles of queries as many keys."""
+    sizes, spec = request.sizes, request.spec
+    is_one = sizes.batch == 1 and sizes.query_length <= tiling.tile_queries
+    return spec.sequences == 1 and (is_one or not (spec.is_ragged or spec.is_banded))
+
+
 def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     sizes, spec, blocks = request.sizes, request.spec, request.multiprocessors(tiling)
     if spec.num_splits:
@@ -110,16 +122,15 @@ def _rule(request: Request, tiling: Tiling) -> KeySplits | None:
     is_scarce = tiles < all_blocks
     is_wide = sizes.key_length >= max(4 * sizes.query_length, 4 * _LEAST_KEYS)
     is_few = _may_decode(request) or sizes.query_length <= _FEW_QUERIES
-    # Then no item takes as long as the two launches that splitting adds.
-    is_brief = sizes.key_length <= _BRIEF_KEYS and not is_scarce and spec.sequences == 1
-    if is_brief or not (_may_decode(request) or (is_wide and (is_few or is_scarce))):
+    gains = _may_decode(request) or (is_wide and (is_few or is_scarce))
+    if not gains or (is_brief(request) and not is_scarce):
         return _last_wave(request, tiling, tiles)
     least_tiles = ceil_div(_LEAST_KEYS, tiling.tile_kv)
     if _takes_shares(request, tiling):
         return KeySplits(0, 0, least_tiles, _MOST_PARTS, sizes.query_length, equal_shares=blocks)
+    parts = min(all_blocks // tiles, _MOST_PARTS)
+    if _has_alike_tiles(request, tiling) and parts * tiles >= 0.9 * all_blocks:  # all run at once
+        return KeySplits(0, 0, least_tiles, parts, sizes.query_length, has_equal_parts=True)
     # Prefill gains less from small parts, and its partial results are large.
     shares = (3 * blocks // 2, 32 * blocks) if is_few else (2 * blocks, 2 * blocks)
-    is_even = not (spec.is_ragged or spec.is_banded)
-    if is_even and all_blocks // tiles * tiles >= 0.9 * all_blocks:
-        shares = blocks, blocks  # equal parts that all run at once
     return KeySplits(*shares, least_tiles, _MOST_PARTS, sizes.query_length)

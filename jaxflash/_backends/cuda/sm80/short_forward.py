@@ -30,6 +30,7 @@ def _rows(request: Request) -> tuple[int, int]:
 
 def _registers(request: Request, keys: int, run: int, heads: int) -> float:
     terms, count = request.features.terms, request.features.count
+    count -= request.features.bias_bytes == 2  # which is added straight from where it is held
     scoring = keys / 2 * (1 + 0.3 * count) + 4 * count
     mixing = terms * keys / 4 + run / 2 * (1 + request.spec.keeps_remainder / 2)
     others = (

@@ -6,7 +6,6 @@ from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.plans import ForwardPlan, Tiling
 from jaxflash._backends.cuda.plan.request import Request
-from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.cuda.sm90 import family, forward_tiles, stages
 from jaxflash._backends.cuda.sm90.forward_tiles import padded, suits_three_groups
 from jaxflash._backends.cuda.sm90.stages import Pipeline, Stages
@@ -26,11 +25,12 @@ class Config:
 
 
 def _pairs(request: Request) -> bool:
-    """Many short items are bound by one group's instructions, where decoding is bound by memory."""
+    """One block's instructions bound many short items, where memory bounds long ones."""
     spec, sizes = request.spec, request.sizes
     is_many = sizes.batch * sizes.kv_heads >= _MANY_ITEMS and decoding.fits(request, 64)
     is_listed = spec.page_size > 0 and spec.num_splits == 1 and is_many
-    return spec.has_fine_tiles or (is_listed and family.may_pair(request))
+    is_brief = is_many and decoding.is_brief(request) and spec.num_splits <= 1
+    return spec.has_fine_tiles or ((is_listed or is_brief) and family.may_pair(request))
 
 
 def _suits(request: Request) -> bool:
@@ -111,9 +111,9 @@ def _trims_first_tile(request: Request, tile_kv: int) -> bool:
 
 
 def _clears_padding(request: Request, tiling: Tiling) -> bool:
-    """Only where nothing that padding holds can reach its scores."""
+    """Not where a function or a pattern may give padding any score."""
     features = request.features
-    is_plain = features.bias is Bias.NONE and not (features.has_function or features.has_pattern)
+    is_plain = not (features.has_function or features.has_pattern)
     has_registers = features.count <= 1 and request.widest <= 192
     return request.spec.is_ragged and is_plain and has_registers and tiling.tile_q > 64
 

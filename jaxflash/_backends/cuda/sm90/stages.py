@@ -40,6 +40,7 @@ class Pipeline:
     kRunRows: int = 0  # that TMA takes from one page; with 0, the loading group gathers
     kSumsByProduct: bool = False  # see forward_fp8.cuh
     kJoinedChannels: int = 0  # see weight_sums.cuh
+    kMasksAhead: bool = False  # see segment_masks.cuh
     kBlocks: int | None = None  # that share a multiprocessor, if several do
 
     @classmethod
@@ -92,6 +93,14 @@ def _joined_channels(request: Request, stages: Stages, sizes: Stages, room: int)
     return 64 if is_lean or spare >= 2048 else 0
 
 
+def _masks_ahead(request: Request, tile_q: int, stages: Stages, spare: int) -> bool:
+    """The warp that would load a bias or widen keys does that."""
+    features = request.features
+    is_idle = features.bias is Bias.NONE and not (features.has_8_bit_keys or request.spec.page_size)
+    is_plain = features.has_only_segments and not features.has_function
+    return is_plain and is_idle and tile_q > 64 and spare >= 16 * tile_q * stages.key
+
+
 def _converting_warps(request: Request, tile_q: int, tile_kv: int) -> int:
     """In decoding, one group would scale tokens more slowly than memory brings them."""
     if request.features.has_token_scales and tile_q == 64 and tile_kv % 32 == 0:
@@ -128,13 +137,17 @@ def fit(
     run = math.gcd(page_size, tile_kv)
     heads = 1 if is_backward else decoding.packed_heads(request, tile_q)
     converting_warps = features.has_8_bit_keys * _converting_warps(request, tile_q, tile_kv)
+    joined = _joined_channels(request, stages, sizes, room)
+    units = stages.value * sizes.value // 2 if joined > 64 else 2048
+    spare = room - _total(stages, sizes) - units
     pipeline = Pipeline.of(
         stages,
         kConvertingWarps=converting_warps,
         kLoaderRegisters=_loader_registers(request, tile_q, run % 8 > 0, resident),
         kRunRows=run if run % 8 == 0 else 0,
         kSumsByProduct=_sums_by_product(request) and (tile_q < 192 or heads == 1),  # for registers
-        kJoinedChannels=_joined_channels(request, stages, sizes, room),
+        kJoinedChannels=joined,
+        kMasksAhead=not is_backward and _masks_ahead(request, tile_q, stages, spare),
         kBlocks=resident if resident > 1 else None,
     )
     return Tiling(

@@ -38,6 +38,10 @@ class MergeConfig:
     kThreads: int
     kKeepsRemainder: bool
     kFindsPeaks: bool
+    kHasEqualParts: bool
+    kTileQ: int
+    kTileKv: int
+    kPackedHeads: int
 
 
 def _shares(splits: KeySplits, packs: Value, spare: int) -> Value:
@@ -46,18 +50,39 @@ def _shares(splits: KeySplits, packs: Value, spare: int) -> Value:
     return apply(Op.ADD, blocks // packs, apply(Op.LESS, blocks, packs))
 
 
+def _launch_listing(
+    call: GpuCall, tiling: Tiling, splits: KeySplits, shares: Value, results: Params
+) -> None:
+    config = SplitConfig(
+        kThreads=256,
+        kTileQueries=tiling.tile_queries,
+        kTileKv=tiling.tile_kv,
+        kPackedHeads=tiling.packed_heads,
+        kTakesShare=splits.equal_shares > 0,
+    )
+    rule: Params = dict(
+        first_share=Int32(splits.first_share),
+        least_share=Int32(splits.least_share),
+        most_queries=Int32(splits.most_queries),
+        shares=Int32(shares),
+    )
+    kernel = configs.helper_kernel("split_keys", "SplitKeysParams", config)
+    call.launches.launch(kernel, 1, {**results, **rule, "problem": call.problem()})
+
+
 @dataclass(frozen=True)
 class Pieces:
     call: GpuCall
+    tiling: Tiling
+    splits: KeySplits
     params: Params  # a SplitScratch
     blocks: Value  # of the forward
-    are_shared_out: bool  # beforehand, and not claimed
     work_counter: Value
     split_queries: int  # at most
 
     @classmethod
     def listed(cls, call: GpuCall, tiling: Tiling, splits: KeySplits) -> "Pieces":
-        """Launches the kernel that lists them."""
+        """Launches the kernel that lists them, if they need a list."""
         sizes, sequences = call.sizes, call.spec.sequences
         slots = call.slots(sizes.query_length, tiling.tile_queries)
         most_queries = min(splits.most_queries, sizes.query_length)
@@ -80,10 +105,15 @@ class Pieces:
         is_mixed = sequences > 1 or sizes.query_length > tiling.tile_queries
         shares_keys = call.spec.value_dim or splits.equal_shares
         pieces = sizes.batch * slots + more_pieces
+
+        def list_of(struct: str, count: int) -> Value:
+            words = structs.words(struct) * count
+            return 0 if splits.has_equal_parts else call.words(words).address
+
         scratch: Params = dict(
-            counts=call.words(structs.words("PieceCounts")).address,
-            pieces=call.words(structs.words("Piece") * pieces).address,
-            split_queries=call.words(structs.words("SplitQuery") * split_queries).address,
+            counts=list_of("PieceCounts", 1),
+            pieces=list_of("Piece", pieces),
+            split_queries=list_of("SplitQuery", split_queries),
             share_starts=call.words(splits.equal_shares + 1).address if splits.equal_shares else 0,
             outputs=call.per_head(results, sizes.value_dim).address,
             stats=call.per_head(results, structs.stats_words(call.spec.returns_max_logit)).address,
@@ -91,29 +121,21 @@ class Pieces:
             queries=Int32(queries),
             # Tiles of queries share their keys in L2. Otherwise heads are what lies side by side.
             head_section=Int32(1 if is_mixed and not shares_keys else call.packs(tiling)),
-        )
-        is_claimed = tiling.template.is_persistent and not splits.equal_shares
-        counter = call.words().address if is_claimed else 0
-        config = SplitConfig(
-            kThreads=256,
-            kTileQueries=tiling.tile_queries,
-            kTileKv=tiling.tile_kv,
-            kPackedHeads=tiling.packed_heads,
-            kTakesShare=splits.equal_shares > 0,
-        )
-        shares = _shares(splits, call.packs(tiling), call.request.spare_for(tiling))
-        rule = {name: Int32(x) for name, x in splits._asdict().items()} | {"shares": Int32(shares)}
-        del rule["halves_last_wave"], rule["equal_shares"]
-        call.launches.launch(
-            configs.helper_kernel("split_keys", "SplitKeysParams", config),
-            1,
-            dict(split=scratch, work_counter=counter, **rule, problem=call.problem()),
+            most_parts=Int32(splits.most_parts),
+            least_tiles=Int32(splits.least_tiles),
         )
         most_items = apply(Op.ADD, call.batch * call.packs(tiling) * slots, more_items)
+        shares = _shares(splits, call.packs(tiling), call.request.spare_for(tiling))
         blocks = (
             call.packs(tiling) * shares if splits.equal_shares else call.grid(tiling, most_items)
         )
-        return cls(call, scratch, blocks, config.kTakesShare, counter, split_queries)
+        if splits.has_equal_parts:
+            counter = call.zeroed_counter(tiling, condition=apply(Op.LESS, blocks, most_items))
+        else:
+            is_claimed = tiling.template.is_persistent and not splits.equal_shares
+            counter = call.words().address if is_claimed else 0
+            _launch_listing(call, tiling, splits, shares, dict(split=scratch, work_counter=counter))
+        return cls(call, tiling, splits, scratch, blocks, counter, split_queries)
 
     def merge(self, results: Params) -> None:
         """`results` are out, remainder and stats."""
@@ -126,6 +148,10 @@ class Pieces:
             kThreads=32 * _MERGING_WARPS,
             kKeepsRemainder=call.spec.keeps_remainder,
             kFindsPeaks=call.spec.returns_max_logit,
+            kHasEqualParts=self.splits.has_equal_parts,
+            kTileQ=self.tiling.tile_q,
+            kTileKv=self.tiling.tile_kv,
+            kPackedHeads=self.tiling.packed_heads,
         )
         call.launches.launch(
             configs.helper_kernel(

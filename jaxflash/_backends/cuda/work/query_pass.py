@@ -30,6 +30,7 @@ class Config:
     kFindsPeaks: bool
     kSplitsKeys: bool
     kTakesShare: bool
+    kHasEqualParts: bool
     kStreamsKeys: bool  # as no other tile of queries reads them
     kHasEightRows: bool  # at most, in a call that splits its keys; see sm90/forward/group.cuh
     kKeepsRemainder: bool
@@ -83,7 +84,8 @@ def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = 
         kMaxMayLag=_max_may_lag(call, finds_peaks),
         kFindsPeaks=finds_peaks,
         kSplitsKeys=pieces is not None,
-        kTakesShare=bool(pieces and pieces.are_shared_out),
+        kTakesShare=bool(pieces and pieces.splits.equal_shares),
+        kHasEqualParts=bool(pieces and pieces.splits.has_equal_parts),
         kStreamsKeys=pieces is not None and decoding.fits(call.request, 64),
         kHasEightRows=pieces is not None and rows <= 8 and not call.request.is_batch_invariant,
         kKeepsRemainder=call.spec.keeps_remainder,
