@@ -5,7 +5,7 @@ import dataclasses
 import mask_recipes
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_jaxflash
+from accuracy import assert_accurate, assert_same_bits, run_jaxflash
 from caches import paginate, run_paged, run_traced
 from reference import random_problem
 
@@ -65,6 +65,20 @@ def test_a_padding_mask(backend, shape):
     mask = (places >= np.c_[[0, 70, 140]]) & (places < np.c_[[190, LENGTH, 150]])
     problem = random_problem(3, LENGTH, 2, 64, mask=mask.reshape(shape))
     assert_accurate(problem, run_jaxflash(spoiled(problem)))
+
+
+@pytest.mark.parametrize("filling", [np.nan, np.inf, 1e4])
+@pytest.mark.parametrize("length", [LENGTH, 512])
+def test_the_bias_of_padding_changes_no_bit(backend, length, filling):
+    lengths = np.int32([length - 5, 70, 128])
+    is_token = np.arange(length) < lengths[:, None]
+    bias = random_problem(3, 2, length, length).query
+    options = dict(query_seq_lengths=lengths, key_value_seq_lengths=lengths, reproducible=True)
+    problem = random_problem(3, length, 2, 32, bias=bias, sinks=np.float32([1, -1]), **options)
+    clean = assert_accurate(problem)
+    counts = is_token[:, None, :, None] & is_token[:, None, None]
+    bias = np.where(counts, bias, filling).astype(bias.dtype)
+    assert_same_bits(run_jaxflash(dataclasses.replace(spoiled(problem), bias=bias)), clean)
 
 
 def test_a_negated_padding_mask(backend):

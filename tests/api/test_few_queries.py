@@ -1,5 +1,6 @@
 """Few queries over many keys: a GPU packs heads into one tile, and splits the keys among blocks."""
 
+import dataclasses
 import functools
 
 import jax
@@ -12,6 +13,7 @@ from compiling import quick_jit
 from reference import random_array, random_problem
 
 import jaxflash
+from jaxflash._backends.cuda import device
 
 # The CPU kernels do neither, and other tests give them the same options.
 pytestmark = pytest.mark.gpu
@@ -52,6 +54,24 @@ def with_splits(problem, num_splits):
 )
 def test_groups_of_any_size(queries, heads, key_heads, options):
     assert_accurate(decoding(queries, heads, key_heads, **options))
+
+
+@pytest.mark.parametrize("length", [0, 1, 300, 2049, 4200])
+@pytest.mark.parametrize("options", [{}, {"local_window_size": (1500, 0)}], ids=str)
+def test_one_sequence_in_equal_parts(length, options):
+    problem = decoding(3, 32, 8, (4200,), sinks=np.linspace(-2, 6, 32, dtype="f"), **options)
+    lengths = dict(key_value_seq_lengths=np.int32([length]), query_seq_lengths=np.int32([2]))
+    problem = dataclasses.replace(problem, **lengths)
+    assert_accurate(problem)
+    assert_accurate(problem, run_paged(problem, 16))
+
+
+def test_equal_parts_that_outnumber_the_multiprocessors(monkeypatch):
+    card = device.card
+    monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=900))
+    jax.clear_caches()
+    assert_accurate(random_problem(3, 200, 10, 32, key_length=4100))
+    jax.clear_caches()
 
 
 KEYS = np.arange(2500)

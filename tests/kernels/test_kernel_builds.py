@@ -53,6 +53,7 @@ OPTIONS = {
     "grouped": dict(key_heads=1),
     "one_key_tile": dict(key_length=112),
     "long": dict(key_length=8192),
+    "small": dict(batch=1, length=2048),
     "window": dict(local_window_size=(500, 0)),
     "half": dict(dtype=jnp.float16),
     "float32": dict(dtype=jnp.float32),
@@ -93,6 +94,7 @@ COMBINATIONS = [
     (328, "float32_bias+exact_cap+slopes+dropout+mixture"),
     (64, "mask_function"),
     *((64, name) for name in ("bias", "segments", "dropout", "one_key_tile")),
+    *((dim, "small") for dim in (64, 192)),
     *((256, name) for name in ("cap", "exact_cap", "array", "one_key_tile")),
     *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
     *((dim, "long+window") for dim in (64, 96, 256)),
@@ -233,11 +235,11 @@ def build_training_step(lower):
         options = options_named(names)
         dtype, key_heads = options.pop("dtype", jnp.bfloat16), options.pop("key_heads", HEADS)
         length = options.pop("length", LENGTH)
-        key_length = options.pop("key_length", length)
+        batch, key_length = options.pop("batch", BATCH), options.pop("key_length", length)
         moving = {name: x for name, x in options.items() if isinstance(x, jax.ShapeDtypeStruct)}
-        moving["query"] = shaped(BATCH, length, HEADS, dims[0], dtype=dtype)
+        moving["query"] = shaped(batch, length, HEADS, dims[0], dtype=dtype)
         for name, dim in zip(("key", "value"), dims, strict=True):
-            moving[name] = shaped(BATCH, key_length, key_heads, dim, dtype=dtype)
+            moving[name] = shaped(batch, key_length, key_heads, dim, dtype=dtype)
 
         def attend(moving):
             given = options | moving

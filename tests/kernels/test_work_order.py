@@ -19,6 +19,7 @@ def documents(*lengths):
 
 
 PACKED = np.stack([documents(70, 700, 3, 227), documents(333, 1, 666)])
+SHUFFLED = np.random.default_rng(0).integers(-1, [[3], [200]], (2, 1100), np.int32)
 LENGTHS = np.int32([130, 1000])
 
 # What some kernel's name or Config must hold, and the call.
@@ -55,6 +56,14 @@ CASES = {
         ["kItemRuns=3", "kKeyStages=1"],
         lambda: random_problem(2, 1550, 2, 72, key_length=1100, key_heads=1),
     ),
+    "few_keys_last_wave": (
+        ["Step=sm90::FewKeysStep", "kItemRuns=4"],
+        lambda: random_problem(1, 2100, 5, 64, key_length=77),
+    ),
+    "few_keys_last_wave_of_groups": (
+        ["Step=sm90::FewKeysStep", "kItemRuns=2"],
+        lambda: random_problem(2, 1930, 6, 24, key_length=110, key_heads=3, value_size=40),
+    ),
     "longest_items": (
         ["kItemRuns=2"],
         lambda: random_problem(1, 2100, 2, 128, is_causal=True),
@@ -71,7 +80,48 @@ CASES = {
         ["merge_parts"],
         lambda: random_problem(1, 1100, 1, 128, key_length=2600),
     ),
-    "spread_starts": (["kSpreadsStarts=True"], lambda: random_problem(1, 4100, 1, 32)),
+    "spread_starts": (
+        ["kSpreadsStarts=True", "kTakesTurns=True"],
+        lambda: random_problem(1, 4100, 2, 32),
+    ),
+    "no_turns_by_query": (
+        ["backward_finish", "kSumsByChannel=False"],
+        lambda: random_problem(1, 1700, 1, 72, query_seq_lengths=np.int32([900])),
+    ),
+    "no_turns_by_channel": (
+        ["backward_finish", "kSumsByChannel=True", "QueryGradient=float"],
+        lambda: random_problem(1, 1600, 1, 40, dropout_rate=0.1, scale=np.array(0.1, "f")),
+    ),
+    "no_turns_with_unseen_queries": (
+        ["backward_finish", "kHoldsTerms=True"],
+        lambda: random_problem(1, 1540, 1, 120, is_causal=True, query_offset=-300),
+    ),
+    "no_turns_in_float32": (
+        ["backward_finish", "kTileQ=32"],
+        lambda: random_problem(1, 1540, 1, 96, dtype=np.float32),
+    ),
+    "longest_items_with_a_third_panel": (
+        ["backward_finish", "kHoldsTerms=True"],
+        lambda: random_problem(1, 2100, 2, 192, value_size=128, is_causal=True),
+    ),
+    "longest_items_of_the_wide_step": (
+        ["backward_finish", "Step=sm90::WideStep"],
+        lambda: random_problem(1, 2100, 1, 184, is_causal=True),
+    ),
+    "masks_ahead_in_three_groups": (
+        ["kMasksAhead=True", "kTileQ=192"],
+        lambda: random_problem(2, 1100, 2, 64, segment_ids=SHUFFLED),
+    ),
+    "masks_ahead_of_packed_heads": (
+        ["kMasksAhead=True", "kPackedHeads=4"],
+        lambda: random_problem(2, 1000, 4, 96, key_heads=1, is_causal=True, segment_ids=PACKED),
+    ),
+    "paired_brief_items": (
+        ["kBlocks=2"],
+        lambda: random_problem(
+            130, 3, 8, 32, key_length=300, key_heads=4, key_value_seq_lengths=np.arange(130) * 2
+        ),
+    ),
     "third_panel": (
         ["kFindsDq=True", "kWalksUp=True"],
         lambda: random_problem(2, 700, 2, 192, value_size=128, is_causal=True),
@@ -138,6 +188,13 @@ def test_each_case_takes_its_way(small_card, monkeypatch, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_results(small_card, name):
+    assert_accurate(CASES[name][1]())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["longest_items", "longest_items_of_a_divided_group"])
+def test_divided_items_that_take_turns(small_card, monkeypatch, name):
+    monkeypatch.setattr(splits, "_MOST_FINISHED_ELEMENTS", 0)
     assert_accurate(CASES[name][1]())
 
 

@@ -277,6 +277,7 @@ CASES = dict(
     # More items than multiprocessors, so that persistent blocks claim a second.
     train_many_heads=partial(training, 3, (21, 137), (24, 24), 40, ragged=False),
     train_few_keys=partial(training, 3, (1500, 77), (1, 1), 64),
+    few_keys_last_wave=partial(on_a_small_card, training, 1, (1930, 100), (5, 5), 24, ragged=False),
     train_72=partial(training, 2, (185, 203), (2, 1), 72),
     train_160=partial(training, 2, (150, 203), (2, 1), 160, is_causal=True),
     train_152=partial(training, 2, (150, 401), (2, 2), 152, is_causal=True),
@@ -322,7 +323,10 @@ CASES = dict(
         on_a_small_card, training, 2, (970, 1030), (2, 1), 128, ragged=False
     ),
     backward_longest=longest_items,
+    backward_no_turns=partial(training, 1, (1550, 1600), (1, 1), 72),
     forward_last_wave=partial(on_a_small_card, dense, 1, (601, 2500), (1, 1), 128, ragged=False),
+    decode_one_sequence=partial(dense, 1, (2, 4500), (16, 8), 64, is_causal=True),
+    decode_paired=partial(on_a_small_card, dense, 1, (1, 150), (512, 512), 16),
     decode_group_3=partial(dense, 2, (1, 2500), (3, 1), 128),
     decode_group_4=partial(dense, 2, (5, 2477), (8, 2), 64, is_causal=True),
     decode_reproducible=partial(dense, 2, (2, 2500), (4, 1), 128, reproducible=True),
