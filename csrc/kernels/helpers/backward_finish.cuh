@@ -11,6 +11,8 @@ template <class Config>
 JF_INLINE void backward_finish(const FinishParams& params) {
   constexpr bool kByChannel = Config::kSumsByChannel;
   constexpr int kCols = kByChannel ? Config::kSlotRows : Config::kHeadDim;
+  constexpr int kRows = kByChannel ? Config::kHeadDim : Config::kSlotRows;
+  static_assert(Config::kThreads == 32 * ceil_div(kRows, 16));
   const Problem& problem = params.problem;
   const BlockSlot<Config> place(problem);
   if (!place.is_used()) return;

@@ -96,6 +96,9 @@ class Scorer {
   static_assert(kHeads == 1 || !(kTransposed || Config::Bias::kIsPresent || Config::kHasDropout));
 
  public:
+  // Then a whole tile with a foldable scale can do without a Scorer.
+  static constexpr bool kHasNoOptions = !(kAdds || kHasCap || kHasFunction || Config::kHasDropout);
+
   // Best built before the products start, as they make shared memory slow.
   // `is_plain` is a constant, which promises a whole tile and a foldable scale, and so no branch.
   JF_INLINE Scorer(const Problem& problem, PerRow scale, TileNote note, bool is_plain = false)

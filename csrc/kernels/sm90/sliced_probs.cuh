@@ -14,9 +14,7 @@ struct FindProbs : Base {
   using Tiles = typename Base::Tiles;
   using Element = typename Config::Element;
   static_assert(Tiles::kTileBytes == Tiles::kPlaneBytes + kRows * sizeof(TileStats));
-  static constexpr bool kHasNoOptions =
-      !(Config::Bias::kIsPresent || Config::kHasCap || Config::kHasSlopes || Config::kHasDropout ||
-        Config::kHasFunction);
+  using PartScorer = Scorer<Config, false, kDepth>;
 
   struct Group : Multiplier<Config, typename Base::Shared> {
     const SlicedForwardParams& params;
@@ -24,7 +22,7 @@ struct FindProbs : Base {
     JF_INLINE void find_probs(const Work& work, TileVisit visit) {
       const int warp = this->warp;
       // No product covers what follows this one, so its branches are decided first.
-      const bool is_plain = kHasNoOptions && uniform(int(work.is_plain(visit, warp)));
+      const bool is_plain = PartScorer::kHasNoOptions && uniform(int(work.is_plain(visit, warp)));
       PerRow factor = work.example.scale;
       Fragment<Config::kTileKv> scores;
       this->template find_scores<Config::kHeadDim>(scores);
@@ -32,8 +30,7 @@ struct FindProbs : Base {
       if (!is_plain) {
         JF_UNROLL for (int part = 0; part < Tiles::kParts; ++part) {
           const TilePlace first = work.place(visit, warp, part);
-          auto scorer =
-              work.template prepared<Scorer<Config, false, kDepth>>(params.problem, visit, first);
+          auto scorer = work.template prepared<PartScorer>(params.problem, visit, first);
           auto own = scores.template part<kDepth>(part);
           scorer.to_scores(own, work.bias(params.problem, first));
           scores.set_part(part, own);

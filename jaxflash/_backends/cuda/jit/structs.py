@@ -9,6 +9,7 @@ from jaxflash._masks.nodes import MAX_PATTERNS, SEGMENT_GROUP
 from jaxflash._values import MAX_SHIFT
 
 MOST_RANKED = 1024  # key slots
+DIVIDED_WARPS = 8  # that compute one of the DividedItems
 
 _BYTES = {
     "semantics/side.h": dict(Side=32),
@@ -22,9 +23,12 @@ _BYTES = {
 _CONSTANTS = {
     "semantics/band.h": dict(kMaxShift=MAX_SHIFT),
     "semantics/pattern.h": {"Segments::kGroup": SEGMENT_GROUP},
-    "core/params.h": dict(
-        kMaxPatterns=MAX_PATTERNS, kMaxArrays=MAX_ARRAYS, kMostRanked=MOST_RANKED
-    ),
+    "core/params.h": {
+        "kMaxPatterns": MAX_PATTERNS,
+        "kMaxArrays": MAX_ARRAYS,
+        "kMostRanked": MOST_RANKED,
+        "DividedItems::kWarps": DIVIDED_WARPS,
+    },
 }
 
 

@@ -81,11 +81,10 @@ def _total(stages: Stages, sizes: Stages) -> int:
     return sum(map(operator.mul, stages, sizes)) - sizes.scales * (stages.scales > 0)
 
 
-def _joined_channels(request: Request, stages: Stages, sizes: Stages, room: int) -> int:
+def _joined_channels(request: Request, stages: Stages, sizes: Stages, spare: int) -> int:
     features, width = request.features, request.sizes.value_dim
     if not (request.spec.keeps_remainder and features.terms == 1 and width >= 64):
         return 0
-    spare = room - _total(stages, sizes)
     if width == 128 and spare >= stages.value * sizes.value // 2:
         return width
     # Beside full tiles, its 2 KB leave no room for more barriers, nor for lines of bias.
@@ -137,9 +136,9 @@ def fit(
     run = math.gcd(page_size, tile_kv)
     heads = 1 if is_backward else decoding.packed_heads(request, tile_q)
     converting_warps = features.has_8_bit_keys * _converting_warps(request, tile_q, tile_kv)
-    joined = _joined_channels(request, stages, sizes, room)
+    spare = room - _total(stages, sizes)
+    joined = _joined_channels(request, stages, sizes, spare)
     units = stages.value * sizes.value // 2 if joined > 64 else 2048
-    spare = room - _total(stages, sizes) - units
     pipeline = Pipeline.of(
         stages,
         kConvertingWarps=converting_warps,
@@ -147,7 +146,7 @@ def fit(
         kRunRows=run if run % 8 == 0 else 0,
         kSumsByProduct=_sums_by_product(request) and (tile_q < 192 or heads == 1),  # for registers
         kJoinedChannels=joined,
-        kMasksAhead=not is_backward and _masks_ahead(request, tile_q, stages, spare),
+        kMasksAhead=not is_backward and _masks_ahead(request, tile_q, stages, spare - units),
         kBlocks=resident if resident > 1 else None,
     )
     return Tiling(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxflash._backends.cuda.jit.structs import DIVIDED_WARPS
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.launch_list import (
     Buffer,
@@ -12,8 +13,6 @@ from jaxflash._backends.cuda.launch.launch_list import (
 )
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
 from jaxflash._values import ceil_div
-
-_WARPS = 8  # that compute; see DividedItems in params.h
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +74,7 @@ def _divided(call: GpuCall, plan: BackwardPlan) -> Params:
     floats = items * runs * keys * max(sizes.head_dim + sizes.value_dim, 128)
     return dict(
         parts=call.words(floats).address if items else 0,
-        arrivals=call.words(items * _WARPS).address if items else 0,
+        arrivals=call.words(items * DIVIDED_WARPS).address if items else 0,
         items=Int32(items),
         first=Int32(first),
         claimed_after=Int32(claimed_after),
