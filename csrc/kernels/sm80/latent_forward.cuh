@@ -2,9 +2,10 @@
 // first channels of k. Memory bounds it, and wgmma would spend its time on 48 rows of padding.
 //
 // Teams of four warps take alternate tiles of keys, and join their results at the end. Each warp
-// loads a quarter of the channels for itself, a few tiles ahead. It finds their part of the
-// scores, adds up its team's parts, and sums its own channels of the output. So a tile takes one
-// barrier, and 8-bit keys are never stored wider.
+// has a quarter of the channels. It finds their part of the scores, adds up its team's parts, and
+// sums its own channels of the output. So 8-bit keys are never stored wider.
+//
+// A tile takes one barrier, which also shows that the next tile has landed and the last is free.
 #pragma once
 
 #include "math/warp_bias.cuh"
@@ -25,6 +26,7 @@ struct LatentWarp {
   static constexpr int kTeams = Config::kThreads / 32 / kTeamWarps, kDepth = Config::kKeyStages;
   static constexpr int kKeys = Slice::kKeys, kChannels = Slice::kChannels;
   static_assert(Config::kTileQ == 16 && !Config::kHasDropout && !Config::kKeepsRemainder);
+  static_assert(kDepth >= 3);
 
   struct Result {
     float out[16][kChannels + 8];  // the padding parts the rows' banks
@@ -32,9 +34,9 @@ struct LatentWarp {
   };
   struct Team {
     union {
-      Slice stages[kDepth];
-      Result result;
-    } warps[kTeamWarps];
+      Slice stages[kDepth][kTeamWarps];
+      Result results[kTeamWarps];
+    };
     float4 scores[2][kTeamWarps][kKeys / 8][32];  // a warp may be a tile ahead of another
   };
   struct Item {
@@ -60,6 +62,9 @@ struct LatentWarp {
   const Item& item;
   const Work& work = item.work;
   const int team = uniform(warp_index() / kTeamWarps), warp = uniform(warp_index() % kTeamWarps);
+  // Otherwise the compiler would find its address anew, and slowly, at each use.
+  Team& own =
+      *static_cast<Team*>(__cvta_shared_to_generic(uniform(shared_address(shared.teams + team))));
   OnlineSoftmax<Element> softmax;
   Fragment<kChannels> out = {};
 
@@ -70,7 +75,8 @@ struct LatentWarp {
           .whole_tiles(kKeys);
 
   JF_INLINE TileVisit skip(TileVisit visit, int tiles) const {
-    JF_UNROLL for (int n = 0; n < tiles && (!Config::kHasPattern || key_tiles.has(visit)); ++n)
+    if (!Config::kHasPattern) visit.tile -= tiles;
+    JF_UNROLL for (int n = 0; Config::kHasPattern && n < tiles && key_tiles.has(visit); ++n)
       visit = key_tiles.after(visit);
     return visit;
   }
@@ -86,28 +92,35 @@ struct LatentWarp {
     JF_INLINE int key() const { return visit.tile * kKeys + lane_index() % kKeys; }
     JF_INLINE void look_up() { page = pages.table().page_of(greater(key(), 0)); }
 
-    JF_INLINE void start_next(Slice& to) {
+    JF_INLINE void start_next(Slice (&to)[kTeamWarps]) {
       constexpr bool kHasRuns = Config::kPageSize % kKeys == 0 && !Config::kHasDeadKeys;
-      const int own_key = key(), row = pages.table().row(own_key, page);
+      const int own_key = key();
+      int row = pages.table().row(own_key, page);
       const bool exists = owner.key_tiles.has(visit);
       const bool is_run = kHasRuns && pages.has(visit.tile * kKeys + kKeys - 1);
       visit = owner.skip(visit, kTeams), look_up();
       if (exists && is_run) {
-        to.start_run(pages.cache, scales, row - lane_index() % kKeys, owner.warp);
+        const int first = row - lane_index() % kKeys;
+        Slice::template start_load<true>(to, pages.cache, owner.warp,
+                                         [&](int n) { return first + n; });
       } else if (exists) {
-        const int own_row = pages.has(own_key) && owner.work.live_keys(0).has(own_key) ? row : -1;
-        to.start_load(pages.cache, scales, own_row, owner.warp);
+        if (!pages.has(own_key) || !owner.work.live_keys(0).has(own_key)) row = -1;
+        Slice::template start_load<false>(to, pages.cache, owner.warp,
+                                          [&](int n) { return __shfl_sync(kAllLanes, row, n); });
       }
+      if (Config::kScalesTokens && exists) to[owner.warp].start_scales(scales, row);
       end_copies();
     }
   };
 
+  JF_INLINE void meet_team() const { meet<32 * kTeamWarps>(1 + team); }
+
   // In pairs, so that every warp gets the same bits.
   JF_INLINE void add_up_scores(Fragment<kKeys>& scores, int step) const {
-    auto& parts = shared.teams[team].scores[step % 2];
+    auto& parts = own.scores[step % 2];
     JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
       parts[warp][n][lane_index()] = scores.four(4 * n);
-    meet<32 * kTeamWarps>(1 + team);
+    await_copies_but<kDepth - 3>(), meet_team();
     Fragment<kKeys> others;
     JF_UNROLL for (int n = 0; n < kKeys / 8; ++n) {
       scores.add_four(4 * n, parts[warp ^ 1][n][lane_index()]);
@@ -130,7 +143,7 @@ struct LatentWarp {
   }
 
   JF_INLINE void attend() {
-    auto& stages = shared.teams[team].warps[warp].stages;
+    auto& stages = own.stages;
     TileVisit visit = skip(key_tiles.first(), team);
     Loader loader = {*this, visit};
     loader.look_up();
@@ -139,16 +152,14 @@ struct LatentWarp {
     const typename Slice::Queries queries(work.template rows<const Element>(params.q),
                                           work.first_row(), warp);
     const PerRow scale = work.scales(params.problem, work.first_row());
+    await_copies_but<kDepth - 2>(), meet_team();
 #pragma unroll 1
     for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
-      __syncwarp();
-      loader.start_next(stages[(step + kDepth - 1) % kDepth]);
-      await_copies_but<kDepth - 1>();
-      __syncwarp();
-      const Slice& keys = stages[step % kDepth];
+      const Slice& keys = stages[step % kDepth][warp];
       Fragment<kKeys> scores = keys.score(queries, warp);
       const auto scales = keys.own_scales();
       add_up_scores(scores, step);
+      loader.start_next(stages[(step + kDepth - 1) % kDepth]);
       scales.apply(scores);
       absorb(scores, visit, scale);
       scales.apply(scores);
@@ -156,11 +167,11 @@ struct LatentWarp {
       probs.pack(scores);
       keys.add_values(out, probs);
     }
-    __syncwarp();
+    meet_team();
   }
 
   JF_INLINE void share_result() const {
-    Result& to = shared.teams[team].warps[warp].result;
+    Result& to = own.results[warp];
     JF_UNROLL for (int i = 0; i < out.kSize; ++i)
       to.out[out.row(i)][Slice::channel_of(i)] = out[i] * kValuesUnit<typename Config::Cached>;
     JF_UNROLL for (int r = 0; r < 2; ++r) {
@@ -173,13 +184,13 @@ struct LatentWarp {
   JF_INLINE void join_and_write() {
     softmax = {}, out.clear();
     for (const Team& each : shared.teams) {
-      const Result& from = each.warps[warp].result;
+      const Result& from = each.results[warp];
       JF_UNROLL for (int r = 0; r < 2; ++r)
         softmax.join(r, from.max[out.row_of_half(r)], from.sum[out.row_of_half(r)], 0.f);
     }
 #pragma unroll 1
     for (const Team& each : shared.teams) {
-      const Result& from = each.warps[warp].result;
+      const Result& from = each.results[warp];
       PerRow weight;
       JF_UNROLL for (int r = 0; r < 2; ++r)
         weight[r] = fast_exp2((from.max[out.row_of_half(r)] - softmax.max[r]) * kLog2E);

@@ -32,50 +32,38 @@ struct alignas(128) KeySlice {
     return Config::kValueDim + warp / (kKeys / 8) * kRest;
   }
 
-  // Lane n gives key n's row in the cache, or -1 for zeros.
-  JF_INLINE void start_load(Rows<const Cached> cache, Rows<const float> all_scales, int own_row,
-                            int warp) {
-    const int lane = lane_index();
-    const auto copy = [&](uint4& to, int key, int channel) {
-      const int row = __shfl_sync(kAllLanes, own_row, key);
-      start_copy<16, Config::kStreamsKeys>(shared_address(&to), cache.at(greater(row, 0), channel),
-                                           row >= 0);
+  // A warp copies a quarter of the keys into all its team's slices, as memory is faster for whole
+  // rows. row_of(key) gives a row in the cache, or unless kAllExist perhaps -1, for zeros.
+  template <bool kAllExist, class RowOf>
+  static JF_INLINE void start_load(KeySlice (&team)[kTeamWarps], Rows<const Cached> cache, int warp,
+                                   RowOf row_of) {
+    constexpr int kOwnKeys = kKeys / kTeamWarps, kRestLanes = 32 / kOwnKeys;
+    const u32 lane = lane_index(), first_key = warp * kOwnKeys;
+    const u32 stride = cache.stride * sizeof(Cached);
+    const auto copy = [&](uint4& to, int row, int channel) {
+      const bool exists = kAllExist || row >= 0;
+      const auto from = reinterpret_cast<const char*>(cache.at(0, channel));
+      start_copy<16, Config::kStreamsKeys>(shared_address(&to),
+                                           from + u64(u32(exists ? row : 0)) * stride, exists);
     };
-    JF_UNROLL for (int first = 0; first < kKeys; first += 32 / kRuns) {
-      const int key = first + lane / kRuns, run = lane % kRuns;
-      copy(values[key][run ^ key % 8], key, warp * kChannels + run * kRun);
+    JF_UNROLL for (int n = 0; n < kOwnKeys; ++n) {
+      const u32 key = first_key + n;
+      const int row = row_of(key);
+      JF_UNROLL for (int first = 0; first < kTeamWarps * kRuns; first += 32) {
+        copy(team[first / kRuns + lane / kRuns].values[key][lane % kRuns ^ key % 8], row,
+             (first + lane) * kRun);
+      }
     }
     if constexpr (kRest > 0) {
-      copy(rest[lane / 4][lane % 4 ^ lane / 8], 8 * rest_block(warp) + lane / 4,
-           rest_channel(warp) + lane % 4 * kRun);
-    }
-    if constexpr (Config::kScalesTokens) {
-      start_copy<4>(shared_address(scales + lane), all_scales.at(greater(own_row, 0), 0),
-                    own_row >= 0);
+      const u32 key = first_key + lane / kRestLanes, run = lane % kRestLanes;
+      copy(team[key / 8 + run / 4 * (kKeys / 8)].rest[key % 8][run % 4 ^ key % 8 / 2], row_of(key),
+           Config::kValueDim + run * kRun);
     }
   }
 
-  // The same for keys that all exist, and lie in adjacent rows.
-  JF_INLINE void start_run(Rows<const Cached> cache, Rows<const float> all_scales, int first_row,
-                           int warp) {
-    const int lane = lane_index(), run = lane % kRuns;
-    const u32 stride = cache.stride * sizeof(Cached);
-    const auto at = [&](u32 key, int channel) {
-      return reinterpret_cast<const char*>(cache.at(0, channel)) + u64(first_row + key) * stride;
-    };
-    JF_UNROLL for (int first = 0; first < kKeys; first += 32 / kRuns) {
-      const int key = first % 8 + lane / kRuns;
-      start_copy<16, Config::kStreamsKeys>(
-          shared_address(&values[key][run ^ key]) + first / 8 * 8 * sizeof values[0],
-          at(first + lane / kRuns, warp * kChannels + run * kRun));
-    }
-    if constexpr (kRest > 0) {
-      start_copy<16, Config::kStreamsKeys>(
-          shared_address(&rest[lane / 4][lane % 4 ^ lane / 8]),
-          at(8 * rest_block(warp) + lane / 4, rest_channel(warp) + lane % 4 * kRun));
-    }
-    if constexpr (Config::kScalesTokens)
-      start_copy<4>(shared_address(scales + lane), all_scales.at(first_row + lane, 0));
+  // Lane n gives key n's row.
+  JF_INLINE void start_scales(Rows<const float> all, int row) {
+    start_copy<4>(shared_address(scales + lane_index()), all.at(greater(row, 0), 0), row >= 0);
   }
 
   // The warp's channels of 16 queries, in the order of the keys'.

@@ -15,8 +15,7 @@ from jaxflash._backends.protocol import dtypes, names
 _TEMPLATE = family.template("latent_forward", "ForwardParams")._replace(waits_itself=True)
 _ROWS, _TEAM_WARPS = 16, 4
 _STAGE_BYTES, _WORK_BYTES = 4736, 2048  # the first is a KeySlice's; the kernel asserts the total
-# Teams, and their stages. More loads in flight would only hold up those that start an item.
-_SHAPES = (2, 3), (2, 2), (1, 4)  # the first for 8-bit keys alone
+_SHAPES = (2, 4), (2, 3), (1, 4)  # teams, and their stages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +38,7 @@ def _plan(request: Request) -> ForwardPlan:
     def room(teams: int, stages: int) -> int:
         return teams * _TEAM_WARPS * (stages * _STAGE_BYTES + 2 * 4 * _ROWS * keys) + _WORK_BYTES
 
-    shapes = _SHAPES[not request.features.has_8_bit_keys :]
-    teams, stages = next(x for x in shapes if room(*x) <= request.card.shared_limit)
+    teams, stages = next(x for x in _SHAPES if room(*x) <= request.card.shared_limit)
     tiling = Tiling(
         template=_TEMPLATE,
         config=Config(kKeyStages=stages),
