@@ -120,8 +120,9 @@ def test_only_addresses_and_strides_differ(
         for offset in (x for name, x in own.offsets.items() if name.endswith(("heads", "rows"))):
             assert own.words(1, offset).astype("i4") == other.words(1, offset).astype("i4")
     viewed = {name for x in ours for name in PARTS if assert_views(x, name, counts, layout)}
-    assert viewed == {*PARTS} - ({"dk", "dv"} if sums_parts else set())
+    assert viewed == {*PARTS}
+    assert any("dk_sums.data" in x.offsets for x in ours) == sums_parts
     if dtype == jnp.bfloat16:
         own, other = ({*re.findall(r"stablehlo\.(\w+).*xbf16>", x)} for x in (text, other_text))
-        assert own - other == ({"dynamic_update_slice"} if sums_parts else set())
+        assert own <= other
         assert own.isdisjoint({"slice", "pad", "concatenate", "transpose"})

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from calls import calls_of, training_calls
+from calls import calls_of, equations, training_calls
 
 import jaxflash
 from jaxflash._backends.cuda import device, registry
+from jaxflash._backends.cuda.backend import BACKEND
+from jaxflash._backends.cuda.jit import build
 from jaxflash._backends.cuda.plan.request import Request
-from jaxflash._spec.passes import FORWARD
+from jaxflash._spec.passes import BACKWARD, FORWARD
 
 # From the CUDA programming guide's table of compute capabilities.
 KIBIBYTES_FOR_A_BLOCK = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100": 227, "sm_120": 99}
@@ -155,6 +157,18 @@ def test_few_long_items_divide_their_queries(family):
 
     assert splits(1, 8192) > 16
     assert splits(1, 128) == splits(1000, 8192) == 1
+
+
+@pytest.mark.parametrize(("devices", "key_heads"), [(1, 1), (2, 1), (2, 2)])
+def test_xla_takes_float32_sums_of_keys_only_to_add_over_devices(
+    family, monkeypatch, devices, key_heads
+):
+    monkeypatch.setattr(build, "cubin", lambda *_: b"")
+    _, call = training_calls(attention(), 1, heads=(8, key_heads))
+    jaxpr = jax.make_jaxpr(lambda x: BACKEND.run(BACKWARD, x, devices))(call).jaxpr
+    summed = [x.invars[0].aval for x in equations(jaxpr) if x.primitive.name == "reduce_sum"]
+    of_keys = [x.dtype for x in summed if x.shape[-3:] == (1000, 1, 64)]
+    assert of_keys == ([np.float32] * 2 if devices > key_heads else [])
 
 
 @pytest.mark.parametrize("is_partial", [False, True])

@@ -18,6 +18,7 @@ from reference import random_array, random_problem
 import jaxflash
 from jaxflash._backends.cuda.launch.launch_list import LaunchList, Op, apply
 from jaxflash._backends.cuda.plan import splits
+from jaxflash._backends.cuda.work import prepare
 
 pytestmark = [pytest.mark.stress, pytest.mark.usefixtures("stress")]
 
@@ -184,13 +185,8 @@ def test_without_the_kernels_the_poison_is_all_that_comes_out(grouped, monkeypat
 
 
 def test_sums_that_are_not_zeroed_show_the_poison_in_scratch(grouped, monkeypatch):
-    zero = LaunchList.zero
-
-    def zero_only_counters(self, buffer, condition=1):
-        if buffer.dtype != np.float32:
-            zero(self, buffer, condition)
-
-    monkeypatch.setattr(LaunchList, "zero", zero_only_counters)
+    launch = prepare.launch
+    monkeypatch.setattr(prepare, "launch", lambda *arguments: launch(*arguments[:-1], ()))
     results = run_jaxflash(grouped)
     assert np.isnan(results.pop("dk")).all() and np.isnan(results.pop("dv")).all()
     assert_accurate(grouped, results)

@@ -76,6 +76,28 @@ CASES = {
         ["kItemRuns=2"],
         lambda: random_problem(1, 4100, 1, 64, local_window_size=(100, 0)),
     ),
+    "parts_apart": (
+        ["kPartsAtOnce=4", "kPartLanes=1"],
+        lambda: random_problem(1, 250, 5, 72, key_heads=1, value_size=48, reproducible=True),
+    ),
+    "many_parts_apart": (
+        ["kPartLanes=16"],
+        lambda: random_problem(1, 200, 38, 64, key_heads=2, key_length=120, reproducible=True),
+    ),
+    "many_parts_in_float32": (
+        ["kPartLanes=16", "KeyGradient=float"],
+        lambda: random_problem(
+            1, 200, 70, 32, key_heads=1, key_length=120, dtype=np.float32, reproducible=True
+        ),
+    ),
+    "items_end_before_the_next": (
+        ["kRunsOn=False", "kQueryStages=2", "zero_counter"],
+        lambda: random_problem(9, 300, 11, 128, is_causal=True),
+    ),
+    "items_wait_for_their_queries": (
+        ["kRunsOn=False", "kQueryStages=1", "zero_counter"],
+        lambda: random_problem(7, 300, 8, 256),
+    ),
     "forward_last_wave": (
         ["merge_parts"],
         lambda: random_problem(1, 1100, 1, 128, key_length=2600),
@@ -159,7 +181,7 @@ CASES = {
 def small_card(monkeypatch, name):
     """Plans count on few multiprocessors and little L2. Launches still use all that there are."""
     card = device.card
-    count = 24 if name.startswith("longest") else 4  # only long items are divided, if they are few
+    count = 24 if name.startswith(("longest", "many")) else 4  # these need few items for the card
     monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=count))
     monkeypatch.setattr(splits, "_PARTS_IN_L2", 0)
     jax.clear_caches()

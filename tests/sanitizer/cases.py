@@ -322,6 +322,8 @@ CASES = dict(
     backward_last_wave=partial(
         on_a_small_card, training, 2, (970, 1030), (2, 1), 128, ragged=False
     ),
+    backward_many_parts=partial(training, 2, (150, 133), (19, 1), 40),
+    wide_items_in_turn=partial(training, 3, (21, 150), (48, 48), 200, ragged=False),
     backward_longest=longest_items,
     backward_no_turns=partial(training, 1, (1550, 1600), (1, 1), 72),
     forward_last_wave=partial(on_a_small_card, dense, 1, (601, 2500), (1, 1), 128, ragged=False),

@@ -12,6 +12,10 @@ constexpr bool kIsSame<A, A> = true;
 template <class A>
 constexpr bool kIsSame<const A, A> = true;
 
+struct DoNothing {
+  JF_INLINE void operator()(auto...) const {}
+};
+
 struct Pair {
   float low, high;
 };

@@ -105,6 +105,7 @@ struct ForwardParamsOf {
   u32* work_counter;
   Side by_queries;
   int query_shift;  // how far before the first query the first tile starts
+  int last_waves;   // of items that are sorted by length over all their heads; see WorkOrder
   Problem problem;
 };
 
@@ -127,11 +128,17 @@ struct BackwardScratch {
   DividedItems divided;
 };
 
+struct Fours {
+  float4* start;
+  u64 count;
+};
+
 struct PrepareParams {
   Tensor out, remainder, d_out;
   const RowStats* stats;
   const float* d_lse;  // (batch, heads, query rows), or null
   Tensor dq;
+  Fours dk_sums, dv_sums;  // that several items add to
   BackwardScratch scratch;
   Side by_keys;
   Problem problem;
@@ -159,10 +166,10 @@ struct BackwardParamsOf {
   BackwardScratch scratch;
   void* array_sums[kMaxArrays];  // zeroed; see array_gradients.cuh
   Side by_keys;
-  const WorkItem* ranked;  // from rank_keys.cuh, or null
-  int group_splits;        // parts into which the query heads of one key head are divided
-  int query_splits;        // and into which each head's queries are
-  int section;             // see WorkOrder
+  const WorkItem* ranked;   // from rank_keys.cuh, or null
+  int group_splits;         // parts into which the query heads of one key head are divided
+  int query_splits;         // and into which each head's queries are
+  int section, last_waves;  // see WorkOrder
   Problem problem;
 };
 
@@ -173,13 +180,16 @@ struct QueryGradientParamsOf {
   BackwardScratch scratch;
   u32* work_counter;
   Side by_queries;
-  int query_shift;
+  int query_shift, last_waves;
   Problem problem;
 };
 
 struct FinishParams {
   Tensor dq;
   BackwardScratch scratch;
+  Tensor dk, dv, dk_sums, dv_sums;  // in the last two, a head's parts take its place
+  int parts;
+  u32 query_blocks;  // that take dq
   Problem problem;
 };
 

@@ -174,6 +174,16 @@ JF_INLINE void add_to_global(float4* address, float4 x) {
                : "memory");
 }
 
+// Does at most one of the two, with no branch.
+JF_INLINE void store_or_add(float4* address, float4 x, bool stores, bool adds) {
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %5, 0; setp.ne.b32 q, %6, 0;"
+      "@p st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};"
+      "@q red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
+      "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "r"(int(stores)), "r"(int(adds))
+      : "memory");
+}
+
 JF_INLINE u64 load_relaxed(const u64* address) {
   u64 value;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");

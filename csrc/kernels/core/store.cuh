@@ -13,6 +13,7 @@ struct SharedSum {
 
 JF_INLINE void put(float* to, float value) { *to = value; }
 JF_INLINE void put(float* to, float2 pair) { *reinterpret_cast<float2*>(to) = pair; }
+JF_INLINE void put(float* to, float4 four) { *reinterpret_cast<float4*>(to) = four; }
 
 template <bool kAddsVectors>
 JF_INLINE void put(SharedSum<kAddsVectors>* to, float value) {
@@ -26,8 +27,20 @@ JF_INLINE void put(SharedSum<kAddsVectors>* to, float2 pair) {
     put(to, pair.x), put(to + 1, pair.y);
   }
 }
+JF_INLINE void put(SharedSum<true>* to, float4 four) {
+  add_to_global(reinterpret_cast<float4*>(to), four);
+}
 
 JF_INLINE void put(void* to, uint4 bytes) { *static_cast<uint4*>(to) = bytes; }
+
+template <class T>
+JF_INLINE void store_four(T* to, float4 x) {
+  if constexpr (sizeof(T) == 4) {
+    put(to, x);
+  } else {
+    *reinterpret_cast<uint2*>(to) = {T::pack(x.x, x.y), T::pack(x.z, x.w)};
+  }
+}
 
 // Turns four 8 x 8 matrices into whole rows: lane 4r + m gets the 16 bytes of matrix m's row r.
 JF_INLINE uint4 gather_rows(u32 (&matrices)[4]) {
@@ -65,6 +78,29 @@ JF_INLINE void store_tokens(const Fragment<kCols>& tile, Rows<T, kHeads> to, int
           matrices[m] = T::pack(tile[i], tile[i + 1]);
         }
         store_to_global(start + first, gather_rows(matrices), to.has(token) && first + own < cols);
+      }
+    }
+  }
+}
+
+// The same in half as many instructions for float32, where there are registers to spare.
+// Neighbouring lanes trade pairs, and then write 16 bytes each.
+template <class T, int kCols>
+JF_INLINE void store_tokens_by_fours(const Fragment<kCols>& tile, Rows<T> to, int first_token) {
+  if constexpr (sizeof(T) < 4 || kCols % 16 != 0) {
+    store_tokens(tile, to, first_token);
+  } else {
+    const bool is_odd = lane_index() % 2;
+    JF_UNROLL for (int half = 0; half < 2; ++half) {
+      const int token = first_token + tile.row_of_half(half);
+      T* const start = to.at(token, is_odd * 8 + lane_index() / 2 % 2 * 4);
+      JF_UNROLL for (int first = 0; first < kCols; first += 16) {
+        const int i = first / 2 + 2 * half;
+        const float x = __shfl_xor_sync(kAllLanes, is_odd ? tile[i] : tile[i + 4], 1);
+        const float y = __shfl_xor_sync(kAllLanes, is_odd ? tile[i + 1] : tile[i + 5], 1);
+        const float4 four =
+            is_odd ? float4{x, y, tile[i + 4], tile[i + 5]} : float4{tile[i], tile[i + 1], x, y};
+        if (to.has(token)) put(start + first, four);
       }
     }
   }

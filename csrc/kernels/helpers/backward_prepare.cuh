@@ -1,4 +1,4 @@
-// First kernel of the backward pass: computes each query tile's RowTerms, and readies its dq.
+// First kernel of the backward pass: computes each query tile's RowTerms, and readies the sums.
 #pragma once
 
 #include "math/row_dot.cuh"
@@ -43,6 +43,14 @@ JF_INLINE void prepare_turns(const PrepareParams& params, const BlockSlot<Config
     store_to_global(dq.at(query, at), {});
 }
 
+// By the whole grid.
+JF_INLINE void zero(Fours sums) {
+  const u64 threads = u64(gridDim.x) * blockDim.x;
+#pragma unroll 1
+  for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < sums.count; i += threads)
+    sums.start[i] = {};
+}
+
 template <class Config>
 JF_INLINE void backward_prepare(const PrepareParams& params) {
   static_assert(Config::kThreads % 32 == 0);
@@ -57,6 +65,7 @@ JF_INLINE void backward_prepare(const PrepareParams& params) {
   }
   if (Config::kFindsSlopes && threadIdx.x < scratch.kSlopeSums)
     scratch.slope_sums()[threadIdx.x] = 0.f;
+  if (Config::kZeroesKeySums) zero(params.dk_sums), zero(params.dv_sums);
   if (!place.is_used()) return;
   const int row = threadIdx.x / kRowLanes<Config>, query = place.first_query() + row;
 

@@ -5,19 +5,11 @@
 // A warp takes 128 channels of one head of one query.
 #pragma once
 
+#include "core/store.cuh"
 #include "math/fine_output.cuh"
 #include "work/pieces.cuh"
 
 namespace jaxflash {
-
-template <class T>
-JF_INLINE void store_four(T* to, float4 x) {
-  if constexpr (sizeof(T) == 4) {
-    *reinterpret_cast<float4*>(to) = x;
-  } else {
-    *reinterpret_cast<uint2*>(to) = {T::pack(x.x, x.y), T::pack(x.z, x.w)};
-  }
-}
 
 JF_INLINE float4 times(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};

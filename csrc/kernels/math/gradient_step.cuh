@@ -12,10 +12,6 @@
 
 namespace jaxflash {
 
-struct DoNothing {
-  JF_INLINE void operator()() const {}
-};
-
 // `terms` are TermsOfColumns with kTransposed, and TermsOfRows without.
 template <class Config, bool kTransposed, int kCols>
 class GradientStep : public Scorer<Config, kTransposed, kCols> {

@@ -2,8 +2,8 @@
 //
 // Warpgroup 0 loads, and for an 8-bit cache the next one widens; see query_pipeline.cuh. In each
 // step, every other group starts the next tile's scores together with the last tile's probs * v,
-// and computes the softmax while the second product runs. The steps run on from one work item into
-// the next, so the tensor cores never drain.
+// and computes the softmax while the second product runs. With Config::kRunsOn, the steps run on
+// from one work item into the next, so the tensor cores never drain.
 //
 //   barriers   filled by                    freed by
 //   work       query warp                   every other warp, after the item's last use
@@ -62,42 +62,51 @@ struct ForwardConsumer {
     group.turns.pass();
   }
 
+  // All of an item after its first scores, but for the last product with values.
+  JF_INLINE void take_steps() {
+    group.probs.pack(group.scores);
+    group.out.clear(), group.fine.clear();
+    // Again, or what the first scores derived from it would spill.
+    if (!Config::kRunsOn) group.read_scale();
+#pragma unroll 1
+    for (++group.step; !group.note.is_last(); ++group.step) {
+      start_both();
+      group.template absorb_scores<1>();
+      await_values();
+      group.probs.pack(group.scores);
+      // With a second branch, the compiler would put the packing off until after the first.
+      const bool settles = group.fine.count_step();
+      if (group.shrinks | settles) {
+        group.out.scale(group.softmax.shrink);
+        group.fine.scale(group.softmax.shrink, group.settled);
+        if (settles) group.fine.settle(group.out, group.settled);
+      }
+    }
+    group.fine.gather(group.out, group.settled);  // while the scores leave registers free
+    ++group.round;
+  }
+
   JF_INLINE void run() {
     if (!group.begin_work()) return;
     group.turns.start();
-    group.await_keys();
-    group.start_scores();
-    group.template absorb_scores<0>();
-    while (true) {
-      group.probs.pack(group.scores);
-      group.out.clear(), group.fine.clear();
-#pragma unroll 1
-      for (++group.step; !group.note.is_last(); ++group.step) {
+    do {
+      group.await_keys();
+      group.start_scores();
+      group.template absorb_scores<0>();
+      while (true) {
+        take_steps();
+        if (!Config::kRunsOn || !group.begin_work()) break;
         start_both();
-        group.template absorb_scores<1>();
+        const Normalisers normalisers = group.write_stats();
+        group.absorb_first_scores();
         await_values();
-        group.probs.pack(group.scores);
-        // With a second branch, the compiler would put the packing off until after the first.
-        const bool settles = group.fine.count_step();
-        if (group.shrinks | settles) {
-          group.out.scale(group.softmax.shrink);
-          group.fine.scale(group.softmax.shrink, group.settled);
-          if (settles) group.fine.settle(group.out, group.settled);
-        }
+        group.write_output(normalisers);
       }
-      group.fine.gather(group.out, group.settled);  // while the scores leave registers free
-      ++group.round;
-      if (!group.begin_work()) break;
-      start_both();
+      start_values();
       const Normalisers normalisers = group.write_stats();
-      group.absorb_first_scores();
       await_values();
       group.write_output(normalisers);
-    }
-    start_values();
-    const Normalisers normalisers = group.write_stats();
-    await_values();
-    group.write_output(normalisers);
+    } while (!Config::kRunsOn && group.begin_work());
   }
 };
 

@@ -23,7 +23,7 @@ struct TangentParams {
   RowStats* stats_tangent;
   u32* work_counter;
   Side by_queries;
-  int query_shift;
+  int query_shift, last_waves;
   Problem problem;
 };
 

@@ -163,15 +163,19 @@ JF_INLINE void begin_products(Tiles&... read) {
 }
 JF_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// to (+)= left * right, summing over kDepth columns.
+// to (+)= left * right, summing over kDepth columns. Issuing an instruction stalls the warp until
+// earlier ones are nearly done, so what should run beside them goes into before(number, count).
 // With kDivides, a result's first 128 columns get an instruction of their own, as each instruction
 // must fit the registers that a thread has at launch.
-template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right>
-JF_INLINE void issue_product(Fragment<kCols>& to, const Left& left, Right right) {
+template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right,
+          class Before = DoNothing>
+JF_INLINE void issue_product(Fragment<kCols>& to, const Left& left, Right right,
+                             Before before = {}) {
   constexpr bool kLeftInRegisters = requires { left.x; };
   static_assert(!kDivides || Right::kTransposed);
-  constexpr int kSteps = ceil_div(kDepth, 16);
-  JF_UNROLL for (int i = 0; i < TermPair::count(Right::kTerms) * kSteps; ++i) {
+  constexpr int kSteps = ceil_div(kDepth, 16), kCount = TermPair::count(Right::kTerms) * kSteps;
+  JF_UNROLL for (int i = 0; i < kCount; ++i) {
+    before(i, kCount);
     const TermPair terms = TermPair::of(i / kSteps, Right::kTerms);
     const int n = i % kSteps;
     const bool add = kMode == kAdd || i > 0 || (kMode == kReuse && gridDim.y == 0);
@@ -219,6 +223,13 @@ template <int kInFlight, class... Tiles>
 JF_INLINE void await_products(Tiles&... freed) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kInFlight) : "memory");
   (pin(freed), ...);
+}
+
+// The same from within a group, for all groups before it.
+template <class... Tiles>
+JF_INLINE void await_earlier_products(Tiles&... freed) {
+  commit_products();
+  await_products<1>(freed...);
 }
 
 }  // namespace jaxflash::sm90

@@ -70,9 +70,9 @@ struct BlockSlot {
   int batch, head, slot;
   SlotOwner owner;
 
-  JF_INLINE explicit BlockSlot(const Problem& problem) {
+  JF_INLINE explicit BlockSlot(const Problem& problem, u32 blocks = gridDim.x) {
     const Tiles slots = {problem};
-    const u32 index = gridDim.x - 1 - blockIdx.x, row = index / problem.heads;
+    const u32 index = blocks - 1 - blockIdx.x, row = index / problem.heads;
     batch = row / slots.count(), head = index % problem.heads, slot = row % slots.count();
     owner = slots.owner(batch, slot);
   }

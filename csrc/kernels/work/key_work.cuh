@@ -30,7 +30,8 @@ struct KeyWork : LiveWords<Config> {
   static JF_INLINE WorkOrder order(const Params& params, u32 resident_blocks) {
     const Problem& problem = params.problem;
     const u32 parts = problem.kv_heads * params.group_splits * params.query_splits;
-    return {problem.batch * parts, KeySlots{problem}.count(), resident_blocks, u32(params.section)};
+    return {problem.batch * parts, KeySlots{problem}.count(), params.last_waves * resident_blocks,
+            u32(params.section)};
   }
 
   // Returns false for an unused slot.

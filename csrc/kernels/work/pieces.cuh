@@ -1,8 +1,9 @@
-// What the three kernels of a split-KV forward hand to each other.
+// What the kernels of a split-KV forward hand to each other.
 //
 // split_keys.cuh divides the keys of each tile of queries into parts. The forward takes each such
 // piece for each head, and attends to it as if it were all the keys. Where a tile has several, the
-// results go to float32 scratch, and merge_parts.cuh joins them.
+// results go to float32 scratch, and merge_parts.cuh joins them. Equal parts need no list, and so
+// no split_keys.cuh.
 #pragma once
 
 #include "work/slots.cuh"

@@ -23,8 +23,7 @@ struct QueryWork : LiveWords<Config> {
   // write() kValueDim, kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks.
   static_assert(needs<typename Config::Cached>(Config::kTileQ, Config::kTileKv, Config::kPageSize,
                                                Config::kSplitsKeys, Config::kHasDeadQueries,
-                                               Config::kHasDeadKeys, Config::kScalesTokens,
-                                               Config::kLastWaves));
+                                               Config::kHasDeadKeys, Config::kScalesTokens));
 
   static constexpr int kHeads = Config::kPackedHeads, kTileQueries = Config::kTileQ / kHeads;
   static constexpr bool kHasGain = Config::kHasDropout || sizeof(typename Config::Cached) == 1;
@@ -44,11 +43,11 @@ struct QueryWork : LiveWords<Config> {
     const u32 packs = u32(problem.heads) / kHeads;
     if constexpr (Config::kSplitsKeys) {
       const PieceCounts counts = pieces_of<Config>(params).counts();
-      return {packs, counts.pieces, resident_blocks, u32(params.split.head_section),
+      return {packs, counts.pieces, 2 * resident_blocks, u32(params.split.head_section),
               Config::kHalvesLastWave ? counts.partials : 0};
     } else {
       return {problem.batch * packs, QuerySlots{problem}.count(),
-              Config::kLastWaves / 2 * resident_blocks};
+              params.last_waves * resident_blocks};
     }
   }
 

@@ -6,11 +6,11 @@
 namespace jaxflash {
 
 // Heads go by in sections, and within a section rank 0 of every head comes first. Small sections
-// keep the operands in L2, and large ones start a head's tiles further apart. The last one is large
-// enough that the launch ends on short items.
+// keep the operands in L2, and large ones start a head's tiles further apart. The last one holds at
+// least `last_items`, so that the launch ends on short ones.
 struct WorkOrder {
   u32 heads, tiles;
-  u32 resident_blocks;
+  u32 last_items;
   u32 section = 1;     // heads in a section
   u32 late_tiles = 0;  // the last ranks, which come after all sections
 
@@ -19,7 +19,7 @@ struct WorkOrder {
   JF_INLINE WorkItem operator[](u32 index) const {
     const u32 ranks = tiles - late_tiles;
     if (late_tiles > 0 && index >= heads * ranks) return {int(index % heads), int(index / heads)};
-    const u32 large = max((2 * resident_blocks + ranks - 1) / ranks, section);
+    const u32 large = max((last_items + ranks - 1) / ranks, section);
     const u32 last_start = heads > large ? heads - large : 0;
     const u32 slot = index / ranks;
     const u32 start = slot >= last_start ? last_start : slot - slot % section;

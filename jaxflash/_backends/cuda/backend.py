@@ -118,7 +118,7 @@ def _backward(call: Call, devices: int) -> Gradients:
         buffers = buffers._replace(
             bias=_launch(registry.choose("bias_gradient", request), gpu, done)
         )
-    return gradients.finish(request, buffers, _run(gpu, given, buffers))
+    return gradients.finish(request, _run(gpu, given, buffers))
 
 
 def _tangent(pass_: Pass, call: Call, devices: int) -> Any:
@@ -136,7 +136,7 @@ def _backward_tangent(call: Call, devices: int) -> Gradients:
     kernel = registry.choose("backward_tangent", request)
     gpu, given = arguments.begin_tangent(request, kernel.reads_outputs(request))
     buffers = _launch(kernel, gpu)
-    return gradients.finish(request, buffers, _run(gpu, given, buffers))
+    return gradients.finish(request, _run(gpu, given, buffers))
 
 
 def _with_best_tiles(tiles: fine_tiles.Tiles, run: Run) -> Implementation:

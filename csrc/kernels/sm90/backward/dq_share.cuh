@@ -11,6 +11,12 @@
 
 namespace jaxflash::sm90 {
 
+// Where a warp's share goes in any turn but the last.
+struct Additions {
+  float4* sums;
+  bool stores, adds;
+};
+
 template <class Config, bool kIsThirdPanel>
 struct DqPart {
   static constexpr int kTileQ = Config::kTileQ, kHeadDim = Config::kHeadDim;
@@ -24,15 +30,16 @@ struct DqPart {
   Fragment<kCols> dq;
 
   // d_scores(n) is the operand from query n on.
-  template <class FromQuery, class Keys>
-  JF_INLINE void issue(FromQuery d_scores, const Keys& k) {
+  template <class FromQuery, class Keys, class Before = DoNothing>
+  JF_INLINE void issue(FromQuery d_scores, const Keys& k, Before before = {}) {
     const int group = warp / kGroupWarps;
     if constexpr (kTransposed) {
       issue_product<Config::kTileKv, kOverwrite>(
           dq, k.summed_along_rows(kDividesChannels ? group : 2 * kIsThirdPanel),
-          d_scores(first_col()));
+          d_scores(first_col()), before);
     } else {
-      issue_product<Config::kTileKv, kOverwrite>(dq, d_scores(64 * group), k.summed_along_rows());
+      issue_product<Config::kTileKv, kOverwrite>(dq, d_scores(64 * group), k.summed_along_rows(),
+                                                 before);
     }
   }
 
@@ -41,15 +48,13 @@ struct DqPart {
            offset();
   }
 
-  // In any turn but the last.
-  JF_INLINE void add(Turn turn, float4* own) const {
-    if (!has_rows()) return;
-    if (turn.is_first) {
-      JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
-        __stcg(own + 8 * i, dq.four(i));
-    } else {
-      JF_UNROLL for (int i = 0; i < dq.kSize; i += 4)
-        add_to_global(own + 8 * i, dq.four(i));
+  // Makes one of `parts` nearly equal parts of the additions.
+  JF_INLINE void add(Additions to, int part = 0, int parts = 1) const {
+    constexpr int kCount = decltype(dq)::kSize / 4;
+    JF_UNROLL for (int n = 0; n < kCount; ++n) {
+      if (n * parts / kCount == part)
+        store_or_add(to.sums + 32 * n, dq.four(4 * n), to.stores && has_rows(),
+                     to.adds && has_rows());
     }
   }
 
@@ -117,11 +122,19 @@ struct DqShare {
     commit_products();
   }
 
-  JF_INLINE void add(Turn turn, float4* first_sums) const {
-    first.add(turn, first_sums);
-    if constexpr (kHasThird) third.add(turn, first_sums + (third.start() - first.start()));
+  JF_INLINE Additions additions(Turn turn, bool is_owed = true) const {
+    const bool has_any = is_owed && !writes(turn);
+    return {first.sums(turn), has_any && turn.is_first, has_any && !turn.is_first};
+  }
+  JF_INLINE Additions of_third(Additions to) const {
+    return {to.sums + (third.start() - first.start()), to.stores, to.adds};
+  }
+  JF_INLINE void add(Additions to, int part = 0, int parts = 1) const {
+    first.add(to, part, parts);
+    if constexpr (kHasThird) third.add(of_third(to), part, parts);
   }
 
+  static JF_INLINE bool writes(Turn turn) { return !Config::kSumsDq || turn.is_last; }
   JF_INLINE void write(Turn turn, SumTurns<Config>& turns, u32 step) const {
     first.write(turn, turns, step);
     if constexpr (kHasThird) third.write(turn, turns, step);

@@ -12,7 +12,7 @@
 //
 // A product of two operands in shared memory takes all its bandwidth, and other accesses wait. So
 // with Config::kHoldsTerms, a group makes none between its two runs of products. It reads the terms
-// before the first, and stores d_scores and adds to dq while dv runs.
+// before the first, and stores d_scores and adds to dq within the second.
 #pragma once
 
 #include "core/store.cuh"
@@ -115,11 +115,11 @@ struct NarrowGroup {
     Step step = {params, shared, work, count, warp, {0, 16 * warp}};
     Packed probs, d_scores;
     find_scores(step, probs, d_scores);
-    const auto start_dv = [&] {
-      follow_with_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows());
+    const auto issue_dv = [&] {
+      issue_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows());
     };
-    const auto start_dk = [&] {
-      follow_with_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows());
+    const auto issue_dk = [&](auto before) {
+      issue_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows(), before);
     };
     const auto end_step = [&] {
       if (!step.tile.is_last()) await_queries(count + 1);
@@ -137,30 +137,28 @@ struct NarrowGroup {
         store();
         shared.announce_exchange(count);
       };
-      if (kEndsDvFirst) begin_products(dv, probs), start_dv();
+      if (kEndsDvFirst) begin_products(dv, probs), issue_dv(), commit_products();
       if (!kStoresLate) exchange();
       // Never true, but without it ptxas puts the packing off until dq needs those registers.
       if (kStoresLate && gridDim.y == 0) store();
       if (!kPassesEarly) turns.pass();
       if (kEndsDvFirst) await_products<0>(dv, probs);
-      const auto before_adding = [&] {
+      const auto issue_others = [&](auto before_last) {
         if (kStoresLate) exchange();
         if (!kEndsDvFirst) pin(dv), pin(probs);
-        kStoresLate ? begin_products() : begin_products(dk, d_scores);
-        if (!kEndsDvFirst) start_dv();
-        if (!kStoresLate) start_dk();
+        begin_products(dk, d_scores);
+        if (!kEndsDvFirst) issue_dv();
+        issue_dk([&](int number, int count) {
+          if (number == count - 1) before_last();
+        });
       };
-      const auto after_adding = [&] {
-        if (kStoresLate) begin_products(dk, d_scores), start_dk();
-      };
-      add_late_dq<kEndsDvFirst || kStoresLate ? 1 : 2>(owes_dq(), key_use - is_first, is_first,
-                                                       before_adding, after_adding, end_step);
+      add_late_dq(key_use - is_first, is_first, issue_others, end_step);
       owed_slope = step.d_slope;
     } else {
       begin_products(dv, dk, probs, d_scores);
-      start_dv();
+      issue_dv(), commit_products();
       turns.pass();
-      start_dk();
+      issue_dk(DoNothing{}), commit_products();
       end_step();
     }
     ++count;
@@ -174,9 +172,9 @@ struct NarrowGroup {
   template <class T>
   JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale, float gain) {
     if (Config::kHasDropout) dv.scale(gain);
-    store_tokens(dv, dv_rows, first_key + 16 * warp);
+    store_tokens_by_fours(dv, dv_rows, first_key + 16 * warp);
     dk.scale(scale);
-    store_tokens(dk, dk_rows, first_key + 16 * warp);
+    store_tokens_by_fours(dk, dk_rows, first_key + 16 * warp);
   }
 
   JF_INLINE void end_item() {
@@ -192,15 +190,16 @@ struct NarrowGroup {
 
   JF_INLINE void add_last_dq() {
     if constexpr (Config::kFindsDq) {
-      if (owes_dq()) add_late_dq<0>(true, key_use - 1, true, [] {}, [] {}, [] {});
+      if (owes_dq()) add_late_dq(key_use - 1, true, DoNothing{}, DoNothing{});
     }
   }
 
-  // That of the step before, with the keys that it had. Its product goes first, so that kOthers
-  // more hide its additions. A branch around it would serialise them all, so it always runs.
-  template <int kOthers, class Before, class After, class End>
-  JF_INLINE void add_late_dq(bool is_owed, u32 keys, bool frees_keys, Before before_adding,
-                             After after_adding, End end_others) {
+  // That of the step before, with the keys that it had. Its product goes first, so that the others
+  // hide its additions. A branch around it would serialise them all, so it always runs.
+  template <class Others, class End>
+  JF_INLINE void add_late_dq(u32 keys, bool frees_keys, Others issue_others, End end_others) {
+    constexpr bool kIsAlone = kIsSame<Others, DoNothing>;
+    const bool is_owed = kIsAlone || owes_dq();
     static_assert(Config::kSlopeSums == kBackwardWarps<Config>);
     const u32 step = count - 1;
     DqShare<Config> share = {params.scratch, warp};
@@ -211,14 +210,18 @@ struct NarrowGroup {
     };
     if (!Config::kFindsSlopes) start();
     const Turn turn = is_owed || !Config::kFindsSlopes ? shared.turns[step] : Turn{};
-    float4* sums = share.first.sums(turn);
-    asm volatile("" : "+l"(sums));      // so the additions can start as soon as the product ends
+    Additions to = share.additions(turn, is_owed);
+    asm volatile("" : "+l"(to.sums));   // so the additions can start as soon as the product ends
     if (Config::kFindsSlopes) start();  // which spills in the other order
-    before_adding();
-    const bool writes = !Config::kSumsDq || turn.is_last;
-    await_products<kOthers>(share);
-    if (is_owed && !writes) share.add(turn, sums);
-    after_adding();
+    if constexpr (kIsAlone) {
+      await_products<0>(share), share.add(to);
+    } else if constexpr (kTileQ > 64) {
+      issue_others([] {}), await_earlier_products(share), share.add(to);
+    } else {  // half before the last instruction, which keeps the tensor cores busy longer
+      issue_others([&] { await_earlier_products(share), share.add(to, 0, 2), begin_products(); });
+      commit_products(), share.add(to, 1, 2);
+    }
+    const bool writes = share.writes(turn);
     if (is_owed) {
       if (Config::kExchanges == 2) shared.exchange_ring.release(step);
       shared.k_ring.release(keys, frees_keys);

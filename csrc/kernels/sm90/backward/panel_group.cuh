@@ -36,6 +36,15 @@ struct OwnPanels {
     }
   }
 
+  // Within a group of products that the caller begins and commits.
+  template <int kQueries, class Tile, class Weights, class Before>
+  JF_INLINE void issue(const Tile& tile, const Weights& weights, Before before) {
+    JF_UNROLL for (int i = 0; i < kCount; ++i) {
+      issue_product<kQueries, kAdd>(panels[i], tile.summed_along_rows(kFirst + 2 * i),
+                                    weights.summed_along_rows(), before);
+    }
+  }
+
   template <class T>
   JF_INLINE void write(Rows<T> rows, int first_key, int warp_channel, float scale) {
     JF_UNROLL for (int i = 0; i < kCount; ++i) {
@@ -112,11 +121,10 @@ struct PanelGroup {
   }
 
   // Ends the step. meanwhile() runs under dv's products.
-  template <class Meanwhile, class First = DoNothing>
-  JF_INLINE void add_shared(Meanwhile meanwhile, First first = {}) {
+  template <class Meanwhile>
+  JF_INLINE void add_shared(Meanwhile meanwhile) {
     const auto& exchange = shared.exchange_of(count);
     shared.exchange_ring.wait(count);
-    first();
     dv.template start_adding<kTileQ>(shared.gradients(count), exchange.probs);
     meanwhile();
     dk.template start_adding<kTileQ>(shared.queries(count), exchange.d_scores);

@@ -35,26 +35,48 @@ struct WideGroup : PanelGroup<Config, kGroup> {
     return step.tile.is_last();
   }
 
-  // dq's product goes first, so that dv's hide its additions.
+  // The additions to dq take longer than dv's and dk's products. So dq's products go first,
+  // the smaller one before the other, and the additions are spread over all that follow.
   JF_INLINE void add_shared_and_dq(bool is_last) {
-    constexpr int kOthers = decltype(this->dv)::kCount;
+    static_assert(DqShare<Config>::kHasThird);
+    // Of dv's and dk's instructions, the first two and the last two have no additions before them.
+    constexpr int kParts = 4 * (decltype(this->dv)::kCount + decltype(this->dk)::kCount) - 4;
     auto& shared = this->shared;
-    const u32 step = this->count;
+    const u32 step = this->count++;
     DqShare<Config> share = {this->params.scratch, this->warp};
     shared.turns.wait(step);
     const Turn turn = shared.turns[step];
-    const bool writes = !Config::kSumsDq || turn.is_last;
-    float4* const sums = share.first.sums(turn);
-    const auto d_scores = [&](int query) {
-      return shared.exchange_of(step).d_scores.summed_along_columns(query);
+    const Additions to = share.additions(turn);
+    const auto& exchange = shared.exchange_of(step);
+    const auto d_scores = [&](int query) { return exchange.d_scores.summed_along_columns(query); };
+
+    shared.exchange_ring.wait(step);
+    begin_products(this->dv, this->dk);
+    share.third.issue(d_scores, shared.k[0]);
+    commit_products();
+    share.first.issue(d_scores, shared.k[0], [&](int number, int count) {
+      if (number != count / 2) return;
+      await_earlier_products(share.third.dq);
+      share.third.add(share.of_third(to));
+      begin_products();
+    });
+    commit_products();
+    int part = -2;
+    const auto add = [&](int, int) {
+      if (part == 0) await_earlier_products(share.first.dq);
+      if (part >= 0 && part < kParts) share.first.add(to, part, kParts), begin_products();
+      ++part;
     };
-    const auto add = [&] {
-      await_products<kOthers>(share);
-      shared.k_ring.release(0, is_last);
-      if (!writes) share.add(turn, sums), shared.turns.end(step);
-    };
-    this->add_shared(add, [&] { share.start(d_scores, shared.k[0]); });
-    if (writes) share.write(turn, shared.turns, step), shared.turns.end(step);
+    this->dv.template issue<64>(shared.gradients(step), exchange.probs, add);
+    this->dk.template issue<64>(shared.queries(step), exchange.d_scores, add);
+    commit_products();
+
+    shared.k_ring.release(0, is_last);
+    if (!share.writes(turn)) shared.turns.end(step);
+    await_products<0>(this->dv, this->dk);
+    shared.d_out_ring.release(step);
+    shared.q_ring.release(step);
+    if (share.writes(turn)) share.write(turn, shared.turns, step), shared.turns.end(step);
   }
 };
 

@@ -41,10 +41,15 @@ struct ForwardGroup {
 
   JF_INLINE int row_in_tile() const { return 16 * warp; }
 
+  JF_INLINE void read_scale() {
+    const auto& work = shared.work[round];
+    scale = work.scales(params.problem, work.first_row() + row_in_tile());
+  }
+
   JF_INLINE bool begin_work() {
     const auto& work = shared.work.wait(round);
     if (uniform(int(work.is_end))) return false;
-    scale = work.scales(params.problem, work.first_row() + row_in_tile());
+    read_scale();
     if constexpr (kSkipsPadding || kSkipsCleared) {
       const Sequence& sequence = work.example.sequence;
       const int rows =

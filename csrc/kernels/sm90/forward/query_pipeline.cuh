@@ -78,7 +78,9 @@ struct QueryProducer {
 
   JF_INLINE void load_queries(const Work& work, u32 round) const {
     const TokenTile tile = queries_of(work);
-    if (Config::kQueryStages == 1 && round > 0) {
+    // Where writing the output hides the load, this would only be a second read.
+    constexpr bool kIsHidden = requires { requires !Config::kRunsOn; };
+    if (Config::kQueryStages == 1 && !kIsHidden && round > 0) {
       prefetch<KeyTile<Config, kTileQ>>(params.q, tile.corner);
       if constexpr (kIsBackward) prefetch<ValueTile<Config, kTileQ>>(params.d_out, tile.corner);
     }

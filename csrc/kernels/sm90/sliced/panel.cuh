@@ -54,8 +54,8 @@ struct Panel {
 
   // The nth tile of queries, for QueryWork, where each makes `items_for_each`.
   JF_INLINE WorkItem query_tile(u32 n, u32 items_for_each) const {
-    const WorkItem own =
-        WorkOrder{u32(heads().size()), u32(slots().size()), gridDim.x / items_for_each + 1}[n];
+    const WorkItem own = WorkOrder{u32(heads().size()), u32(slots().size()),
+                                   2 * (gridDim.x / items_for_each + 1)}[n];
     return {params.first_head + own.head, all_slots() - slots().end + own.rank};
   }
 

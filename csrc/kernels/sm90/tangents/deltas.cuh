@@ -24,7 +24,7 @@ struct GradientTangentParams {
   Side bias_sums;  // (entries, heads or 1, queries, keys), zeroed
   u32* work_counter;
   Side by_queries;
-  int query_shift;
+  int query_shift, last_waves;
   Problem problem;
 };
 

@@ -14,7 +14,9 @@ DIVIDED_WARPS = 8  # that compute one of the DividedItems
 _BYTES = {
     "semantics/side.h": dict(Side=32),
     "core/rows.h": dict(Tensor=32),
-    "core/params.h": dict(TensorMap=128, RowStats=8, StatsAndPeak=12, SplitScratch=72, WorkItem=8),
+    "core/params.h": dict(
+        TensorMap=128, RowStats=8, StatsAndPeak=12, SplitScratch=72, WorkItem=8, Fours=16
+    ),
     "math/array_gradients.cuh": dict(ExactSum=264),
     "sm90/listed/sweeps.cuh": {"sm90::Lead": 16},
     "work/pieces.cuh": dict(Piece=32, SplitQuery=16, PieceCounts=12),

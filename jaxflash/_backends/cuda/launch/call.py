@@ -131,14 +131,6 @@ class GpuCall:
             return items
         return launch_list.persistent_grid(items, self.spec.spare_multiprocessors, tiling.resident)
 
-    def zeroed_counter(self, tiling: Tiling, condition: Value = 1) -> Value:
-        """The address from which persistent blocks claim work."""
-        if not tiling.template.is_persistent:
-            return 0
-        counter = self.words()
-        self.launches.zero(counter, condition)
-        return counter.address
-
     def slots(self, length: int, tile: int) -> int:
         """See slots.cuh."""
         return ceil_div(length, tile) + self.spec.sequences - 1

@@ -58,15 +58,16 @@ def _tiles(request: Request, tiling: Tiling) -> int:
     return packs * ceil_div(request.sizes.query_length, tiling.tile_queries)
 
 
+def waves(request: Request, tiling: Tiling) -> float:
+    """Tiles of queries for each block."""
+    return _tiles(request, tiling) / (request.multiprocessors(tiling) * request.partition.devices)
+
+
 def has_fixed_order(request: Request, tiling: Tiling) -> bool:
     """See fixed_item in schedule.cuh. WorkOrder sorts only the last two waves by length."""
     if request.spec.is_ragged or request.features.has_pattern or request.widest > 128:
         return False
-    waves = 2 if request.spec.is_banded else _MOST_FIXED_WAVES
-    return (
-        _tiles(request, tiling)
-        <= waves * request.multiprocessors(tiling) * request.partition.devices
-    )
+    return waves(request, tiling) <= (2 if request.spec.is_banded else _MOST_FIXED_WAVES)
 
 
 def key_splits(request: Request, tiling: Tiling) -> KeySplits | None:

@@ -100,7 +100,8 @@ class BackwardPlan:
     divided: DividedItems = field(default_factory=DividedItems)
     ranks_keys: bool = False  # see rank_keys.cuh
     reads_output: bool = True  # for delta, unless the kernel sees whole rows
-    keeps_parts_apart: bool = False  # for XLA to sum, where otherwise they add to one sum
+    keeps_parts_apart: bool = False  # where otherwise they add to one sum
+    has_panels: bool = False  # that divide a group, and so each add their part to dk and dv
 
     @property
     def parts_apart(self) -> int:
@@ -108,4 +109,4 @@ class BackwardPlan:
 
     @property
     def shares_sums(self) -> bool:
-        return self.splits.parts > self.parts_apart
+        return self.has_panels or self.splits.parts > self.parts_apart

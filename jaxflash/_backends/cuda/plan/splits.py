@@ -17,7 +17,8 @@ _LEAST_DIVIDED_STEPS, _MOST_WAVES = 32, 32  # otherwise joining the runs costs w
 _LEAST_RUN_STEPS, _MOST_RUNS = 4, 4
 _FULL_SHARE = 0.88  # an item and a block's work that are this close end at about the same time
 _LONG_ROW, _LEAST_REUSED_QUERIES = 4096, 1024
-_LEAST_DELAYED_ROW, _MOST_FINISHED_ELEMENTS = 1536, 3 * 128 * 128  # the second for each block
+_LEAST_DELAYED_ROW, _LEAST_DELAYED_FULL_ROW = 1536, 1024
+_MOST_FINISHED_ELEMENTS = 3 * 128 * 128  # for each block
 _PATTERN_QUERIES = 1024  # a guess at how many see a key, which only the device knows
 _ELEMENTS_APART = 128 * 128  # of dq, that a block computes in 4 µs
 
@@ -142,7 +143,8 @@ def takes_turns(request: Request, tiling: Tiling) -> bool:
         return True
     elements = sizes.batch * sizes.heads * sizes.query_length * sizes.head_dim
     blocks = request.multiprocessors(tiling) * request.partition.devices
-    is_long = min(sizes.query_length, sizes.key_length) >= _LEAST_DELAYED_ROW
+    least = _LEAST_DELAYED_ROW if spec.is_banded else _LEAST_DELAYED_FULL_ROW
+    is_long = min(sizes.query_length, sizes.key_length) >= least
     return not is_long or elements > _MOST_FINISHED_ELEMENTS * blocks
 
 

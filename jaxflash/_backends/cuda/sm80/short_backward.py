@@ -14,8 +14,8 @@ from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.cuda.sm80 import family, short
-from jaxflash._backends.cuda.work import bias_sums, key_pass
-from jaxflash._backends.cuda.work.key_pass import KeyPass
+from jaxflash._backends.cuda.work import bias_sums, key_pass, key_results
+from jaxflash._backends.cuda.work.key_results import KeyPass
 from jaxflash._values import ceil_div
 
 _TEMPLATE = short.template("short_backward", "ShortBackwardParams")
@@ -110,7 +110,7 @@ def _launch(call: GpuCall, tiling: Tiling) -> KeyPass:
     assert call.outcome
     key, sizes, wanted = call.operands.key, call.sizes, call.wanted
     tiles = ceil_div(sizes.query_length, tiling.tile_q)
-    found = key_pass.token_gradients(call)._replace(
+    found = key_results.token_gradients(call)._replace(
         bias=_bias_sums(call) if wanted.bias else None,
         slopes=call.per_head(tiles, tiling.tile_q // 16) if wanted.slopes else None,
         arrays=arrays.zeroed_sums(call),
@@ -122,7 +122,7 @@ def _launch(call: GpuCall, tiling: Tiling) -> KeyPass:
         kFindsSlopes=wanted.slopes,
         kFindsBias=wanted.bias,
         kAddsVectors=call.request.card.adds_vectors,
-        BiasSum=key_pass.sum_type(found.bias, is_shared) if found.bias else "float",
+        BiasSum=key_results.sum_type(found.bias, is_shared) if found.bias else "float",
     )
     params: Params = dict(
         **call.inputs(tiling),

@@ -14,8 +14,8 @@ from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.cuda.sm90 import backward, family, tangents
 from jaxflash._backends.cuda.sm90.tangents import KEPT_ROWS, Moves
-from jaxflash._backends.cuda.work import bias_sums, key_pass, query_pass
-from jaxflash._backends.cuda.work.key_pass import KeyPass, QueryGradient
+from jaxflash._backends.cuda.work import bias_sums, key_pass, key_results, query_pass
+from jaxflash._backends.cuda.work.key_results import KeyPass, QueryGradient
 from jaxflash._backends.cuda.work.scratch import Scratch
 from jaxflash._backends.protocol import names
 from jaxflash._spec.operands import Gradients
@@ -111,11 +111,13 @@ def _launch(call: GpuCall, plan: Plan) -> Gradients:
     scratch, (moved, moved_outcome) = Scratch.of(call, plan.keys), call.tangents
     counter = scratch.buffers["work_counter"]
     assert counter
-    call.launches.zero(counter)
-    found = key_pass.token_gradients(call, plan.keys.shares_sums, plan.keys.parts_apart)
+    sums = key_results.key_sums(call, plan.keys)
+    found = key_results.token_gradients(call, bool(sums))
+    for buffer in (counter, *(sums if plan.keys.shares_sums else ())):
+        call.launches.zero(buffer)
     if call.wanted.bias:
         found = found._replace(bias=bias_sums.allocate(call, np.float32, is_zeroed=True))
-    done = KeyPass(found, scratch, has_dq=False)
+    done = KeyPass(found, scratch, has_dq=False, key_sums=sums)
     rows = dict(
         out=call.outcome.out,
         remainder=call.outcome.remainder,

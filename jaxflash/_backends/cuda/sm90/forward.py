@@ -22,6 +22,7 @@ _MANY_ITEMS = 512
 class Config:
     pipeline: Pipeline
     kTrimsFirstTile: bool  # see forward/group.cuh
+    kRunsOn: bool
 
 
 def _pairs(request: Request) -> bool:
@@ -110,6 +111,14 @@ def _trims_first_tile(request: Request, tile_kv: int) -> bool:
     return request.widest <= 96 and is_cut and is_simple and has_registers
 
 
+def _runs_on(request: Request, tiling: Tiling) -> bool:
+    """Not if the next queries need the only stage, since they then load while the output is
+    written. Nor with a remainder, where a second copy of that code costs more than it gains."""
+    if request.widest <= 96 or tiling.tile_q == 64 or request.features.count >= 3:
+        return True
+    return tiling.config.kQueryStages > 1 and not request.spec.keeps_remainder
+
+
 def _clears_padding(request: Request, tiling: Tiling) -> bool:
     """Not where a function or a pattern may give padding any score."""
     features = request.features
@@ -131,7 +140,9 @@ def _plan(request: Request) -> ForwardPlan:
         tile_kv = _fitted_keys(request, tile_kv)
     tiling = stages.fit(request, _TEMPLATE, tile_q, tile_kv, _stages(request), resident=resident)
     trims = _trims_first_tile(request, tiling.tile_kv)
-    config = Config(pipeline=tiling.config, kTrimsFirstTile=trims)
+    config = Config(
+        pipeline=tiling.config, kTrimsFirstTile=trims, kRunsOn=_runs_on(request, tiling)
+    )
     return forward_tiles.plan(
         request, replace(tiling, config=config, clears_padding=_clears_padding(request, tiling))
     )

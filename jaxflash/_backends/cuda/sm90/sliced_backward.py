@@ -9,8 +9,8 @@ from jaxflash._backends.cuda.plan.plans import BackwardPlan, QuerySplits
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.sm90 import family, sliced
 from jaxflash._backends.cuda.sm90.sliced import ROWS, Panels
-from jaxflash._backends.cuda.work import key_pass, query_pass, tile_table
-from jaxflash._backends.cuda.work.key_pass import KeyPass, QueryGradient
+from jaxflash._backends.cuda.work import finish, key_pass, key_results, query_pass, tile_table
+from jaxflash._backends.cuda.work.key_results import KeyPass, QueryGradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +31,25 @@ def _plan(request: Request) -> Panels:
 
 def _launch(call: GpuCall, panels: Panels) -> KeyPass:
     tilings = [sliced.tiling(x, "SlicedBackwardParams", panels) for x in ("gradients", "backward")]
-    plan = BackwardPlan(tilings[0], QuerySplits(1, 1), section=1, finds_dq=True, sums_dq=False)
     shares_sums = not panels.has_whole_groups
-    done = key_pass.begin(call, plan, shares_sums)
+    plan = BackwardPlan(
+        tilings[0],
+        QuerySplits(1, 1),
+        section=1,
+        finds_dq=True,
+        sums_dq=False,
+        has_panels=shares_sums,
+    )
+    done = key_pass.begin(call, plan)
     config = Config(
         dq=done.dq_config(call, call.wanted.slopes),
-        KeyGradient=key_pass.sum_type(done.gradients.key, shares_sums),
+        KeyGradient=key_results.sum_type(done.key_targets[0], shares_sums),
         kSharesKeySums=shares_sums,
     )
     params = key_pass.params(call, plan, done)
     last: Params = dict(alignment=Unset(0, 64), by_queries=tile_table.classify(call, tilings[0]))
     sliced.launch(call, panels, tilings, query_pass.config(call, config, tilings[0]), params, last)
+    finish.launch(call, plan, done)
     return done
 
 

@@ -55,6 +55,7 @@ def _launch(call: GpuCall, plan: Panels) -> Results:
         work_counter=0,
         by_queries=tile_table.classify(call, tilings[0]),
         query_shift=Int32(0),
+        last_waves=Int32(0),
         problem=call.problem(),
     )
     config = Config(kSettlesEvery=call.request.settled_keys // plan.tile_kv)

@@ -11,8 +11,8 @@ from jaxflash._backends.cuda.launch.launch_list import Buffer, Int32, Params
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.cuda.plan.splits import bias_splits
-from jaxflash._backends.cuda.work import tile_table
-from jaxflash._backends.cuda.work.key_pass import KeyPass
+from jaxflash._backends.cuda.work import counters, tile_table
+from jaxflash._backends.cuda.work.key_results import KeyPass
 from jaxflash._backends.cuda.work.scratch import ScratchLayout
 from jaxflash._values import ceil_div
 
@@ -42,7 +42,7 @@ def launch(call: GpuCall, tiling: Tiling, done: KeyPass) -> Buffer:
         **call.inputs(tiling),
         sums=call.side(sums),
         scratch=done.scratch.params(),
-        work_counter=call.zeroed_counter(tiling),
+        work_counter=counters.zeroed(call, tiling),
         by_queries=tile_table.classify(call, tiling),
         splits=Int32(splits),
         problem=call.problem(),

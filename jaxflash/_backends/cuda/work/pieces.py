@@ -16,6 +16,7 @@ from jaxflash._backends.cuda.launch.launch_list import (
     multiprocessors,
 )
 from jaxflash._backends.cuda.plan.plans import KeySplits, Tiling
+from jaxflash._backends.cuda.work import counters
 from jaxflash._values import ceil_div
 
 NO_SPLIT = Unset(structs.size("SplitScratch"))
@@ -130,7 +131,7 @@ class Pieces:
             call.packs(tiling) * shares if splits.equal_shares else call.grid(tiling, most_items)
         )
         if splits.has_equal_parts:
-            counter = call.zeroed_counter(tiling, condition=apply(Op.LESS, blocks, most_items))
+            counter = counters.zeroed_if_read(call, tiling, blocks, most_items)
         else:
             is_claimed = tiling.template.is_persistent and not splits.equal_shares
             counter = call.words().address if is_claimed else 0

@@ -1,12 +1,13 @@
 """Launches a backward's first kernel; see backward_prepare.cuh."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
-from jaxflash._backends.cuda.jit import source
+from jaxflash._backends.cuda.jit import source, structs
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
 from jaxflash._backends.cuda.launch.configs import Elements
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Params, address_or_null
+from jaxflash._backends.cuda.launch.launch_list import Buffer, Params, Unset, address_or_null
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
 from jaxflash._backends.cuda.work import tile_table
 from jaxflash._backends.cuda.work.scratch import Scratch, ScratchLayout
@@ -30,9 +31,13 @@ class Config:
     kFindsSlopes: bool
     kReadsOutput: bool
     kReadsRemainder: bool
+    kZeroesKeySums: bool
 
 
-def launch(call: GpuCall, plan: BackwardPlan, scratch: Scratch, dq: Buffer) -> None:
+def launch(
+    call: GpuCall, plan: BackwardPlan, scratch: Scratch, dq: Buffer, shared_sums: tuple[Buffer, ...]
+) -> None:
+    """It zeroes the `shared_sums` of dk and dv, if there are any."""
     assert call.outcome
     outcome, tiling = call.outcome, plan.tiling
     # Small blocks, so that many are resident: each spends most of its time waiting for one load.
@@ -50,7 +55,12 @@ def launch(call: GpuCall, plan: BackwardPlan, scratch: Scratch, dq: Buffer) -> N
         kFindsSlopes=call.wanted.slopes,
         kReadsOutput=plan.reads_output,
         kReadsRemainder=outcome.remainder is not None,
+        kZeroesKeySums=bool(shared_sums),
     )
+    zeroed: Params = {
+        name: dict(start=x.address, count=x.bytes // 16) if x else Unset(structs.size("Fours"))
+        for name, x in zip_longest(("dk_sums", "dv_sums"), shared_sums)
+    }
     params: Params = dict(
         out=call.tensor(outcome.out),
         remainder=call.tensor(outcome.remainder) if outcome.remainder else UNSET_TENSOR,
@@ -58,6 +68,7 @@ def launch(call: GpuCall, plan: BackwardPlan, scratch: Scratch, dq: Buffer) -> N
         stats=outcome.stats.address,
         d_lse=address_or_null(outcome.d_lse),
         dq=call.tensor(dq),
+        **zeroed,
         scratch=scratch.params(),
         by_keys=tile_table.classify(call, tiling, by_keys=True),
         problem=call.problem(),

@@ -8,10 +8,10 @@ import numpy as np
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.configs import Elements
-from jaxflash._backends.cuda.launch.launch_list import Int32, Op, Params, Value, apply
+from jaxflash._backends.cuda.launch.launch_list import Int32, Params, Value
 from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.plans import Tiling
-from jaxflash._backends.cuda.work import tile_table
+from jaxflash._backends.cuda.work import counters, tile_table
 from jaxflash._backends.cuda.work.pieces import Pieces
 from jaxflash._masks import Blocks
 from jaxflash._masks.kind import kinds_in
@@ -35,7 +35,6 @@ class Config:
     kHasEightRows: bool  # at most, in a call that splits its keys; see sm90/forward/group.cuh
     kKeepsRemainder: bool
     kClearsPadding: bool  # see QueryItem
-    kLastWaves: int  # that are sorted by length over all their heads; see WorkOrder
 
 
 def cached_type(call: GpuCall) -> str:
@@ -59,12 +58,15 @@ def _max_may_lag(call: GpuCall, finds_peaks: bool) -> bool:
 
 
 def _last_waves(call: GpuCall) -> int:
-    """Under a pattern, only the very first tiles are sure to be short. But the keys of many heads
-    stay in L2 only if each tile reads few of them, and those next to the last tile's."""
+    """Of items that are sorted by length; see WorkOrder. Under a pattern, only the very first tiles
+    are sure to be short. But the keys of many heads stay in L2 only if they are narrow, or if each
+    tile reads few of them, and those next to the last tile's."""
     kinds = [*kinds_in(call.spec.pattern)]
     if any(kind._has_documents for kind in kinds):
         return 24
-    return 4 if kinds and Blocks not in kinds else 2
+    if kinds and Blocks not in kinds:
+        return 4
+    return 0 if call.request.is_even else 1 if call.request.widest > 192 else 2
 
 
 def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = None) -> Config:
@@ -90,7 +92,6 @@ def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = 
         kHasEightRows=pieces is not None and rows <= 8 and not call.request.is_batch_invariant,
         kKeepsRemainder=call.spec.keeps_remainder,
         kClearsPadding=tiling.clears_padding,
-        kLastWaves=_last_waves(call),
     )
 
 
@@ -114,7 +115,10 @@ def launch(
         if tiling.template.is_persistent and tile_table.is_needed(call, tiling):
             counter = dirty_counter = call.words().address
         elif not decoding.has_fixed_order(call.request, tiling):
-            counter = call.zeroed_counter(tiling, condition=apply(Op.LESS, blocks, items))
+            if decoding.waves(call.request, tiling) > 1:
+                counter = counters.zeroed(call, tiling)
+            else:
+                counter = counters.zeroed_if_read(call, tiling, blocks, items)
     params: Params = dict(
         **call.inputs(tiling),
         **own_params,
@@ -123,6 +127,7 @@ def launch(
             call, tiling, query_shift=query_shift, counter=dirty_counter
         ),
         query_shift=Int32(query_shift),
+        last_waves=Int32(_last_waves(call)),
         problem=call.problem(),
     )
     kernel = configs.attention_kernel(call, tiling, config(call, of_pass, tiling, pieces))
