@@ -16,12 +16,10 @@ from jaxflash._backends.cuda.launch.launch_list import (
     Expression,
     Int32,
     LaunchList,
-    Op,
     Params,
     TensorMap,
     Unset,
     Value,
-    apply,
     float32,
     product,
 )
@@ -95,7 +93,7 @@ class GpuCall:
 
     def runs_of_examples(self, tiling: Tiling) -> Expression:
         count = tiling.examples_in_turn
-        return self.batch if count == 1 else apply(Op.ADD, self.batch, count - 1) // count
+        return self.batch if count == 1 else launch_list.runs_of(count, self.batch)
 
     def entries(self, buffer: Buffer) -> Expression:
         return buffer.size(*range(len(self.sizes.batch_shape)))

@@ -64,6 +64,11 @@ def product(factors: Iterable[Value]) -> Expression:
     return functools.reduce(operator.mul, rest, start)
 
 
+def runs_of(length: int, items: Value) -> Expression:
+    """The last may be short."""
+    return apply(Op.ADD, items, length - 1) // length
+
+
 def multiprocessors(spare: int = 0) -> Expression:
     """At least one, since the device may be a smaller card than the plan's, or a part of one."""
     count = apply(Op.MULTIPROCESSORS)

@@ -11,7 +11,7 @@ from jaxflash._backends.cuda.jit import source, structs
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
-from jaxflash._backends.cuda.launch.launch_list import Buffer, Op, address_or_null, apply
+from jaxflash._backends.cuda.launch.launch_list import Buffer, address_or_null, runs_of
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.sm90 import family
@@ -125,7 +125,7 @@ def _launch(call: GpuCall, plan: listed_pass.Plan) -> tuple[Buffer, Buffer]:
     if leads:
         call.launches.zero(leads)
     tensors = dict(q=query, k=key, v=value, d_out=outcome.d_out, dq=dq, sums=sums)
-    packs = apply(Op.ADD, call.heads(query) // call.heads(key), tiling.tile_q - 1) // tiling.tile_q
+    packs = runs_of(tiling.tile_q, call.heads(query) // call.heads(key))
     call.launches.launch(
         configs.attention_kernel(call, tiling, None),
         call.batch * call.heads(key) * call.rows(query) * packs,

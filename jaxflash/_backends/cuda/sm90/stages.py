@@ -81,15 +81,20 @@ def _total(stages: Stages, sizes: Stages) -> int:
     return sum(map(operator.mul, stages, sizes)) - sizes.scales * (stages.scales > 0)
 
 
+def _unit_bytes(joined: int, stages: Stages, sizes: Stages) -> int:
+    """See weight_sums.cuh. Joining more than the first panel takes one more in each stage."""
+    return stages.value * sizes.value // 2 if joined > 64 else 2048
+
+
 def _joined_channels(request: Request, stages: Stages, sizes: Stages, spare: int) -> int:
     features, width = request.features, request.sizes.value_dim
     if not (request.spec.keeps_remainder and features.terms == 1 and width >= 64):
         return 0
-    if width == 128 and spare >= stages.value * sizes.value // 2:
+    if width == 128 and spare >= _unit_bytes(width, stages, sizes):
         return width
     # Beside full tiles, its 2 KB leave no room for more barriers, nor for lines of bias.
     is_lean = stages[:3] == (1, 2, 2) and features.bias not in (Bias.KEYS, Bias.QUERIES)
-    return 64 if is_lean or spare >= 2048 else 0
+    return 64 if is_lean or spare >= _unit_bytes(64, stages, sizes) else 0
 
 
 def _masks_ahead(request: Request, tile_q: int, stages: Stages, spare: int) -> bool:
@@ -138,7 +143,7 @@ def fit(
     converting_warps = features.has_8_bit_keys * _converting_warps(request, tile_q, tile_kv)
     spare = room - _total(stages, sizes)
     joined = _joined_channels(request, stages, sizes, spare)
-    units = stages.value * sizes.value // 2 if joined > 64 else 2048
+    units = _unit_bytes(joined, stages, sizes)
     pipeline = Pipeline.of(
         stages,
         kConvertingWarps=converting_warps,

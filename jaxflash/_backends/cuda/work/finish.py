@@ -6,7 +6,7 @@ from jaxflash._backends.cuda.jit import source
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
 from jaxflash._backends.cuda.launch.configs import Elements
-from jaxflash._backends.cuda.launch.launch_list import Int32, Op, Params, Value, apply
+from jaxflash._backends.cuda.launch.launch_list import Int32, Op, Params, Value, apply, runs_of
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
 from jaxflash._backends.cuda.work.key_results import KeyPass, QueryGradient
 from jaxflash._values import ceil_div
@@ -49,7 +49,7 @@ def launch(call: GpuCall, plan: BackwardPlan, done: KeyPass) -> None:
         of_keys = dict(zip(of_keys, map(call.tensor, buffers), strict=True))
         row_threads = (sizes.head_dim + sizes.value_dim) // 4 * config.kPartLanes
         threads = call.batch * call.heads(key) * call.rows(key) * row_threads
-        key_blocks = apply(Op.ADD, threads, config.kThreads - 1) // config.kThreads
+        key_blocks = runs_of(config.kThreads, threads)
     params: Params = dict(
         **done.dq_params(call),
         **of_keys,

@@ -11,11 +11,10 @@ from jaxflash._backends.cuda.launch.call import UNSET_SIDE, GpuCall
 from jaxflash._backends.cuda.launch.launch_list import (
     Buffer,
     Int32,
-    Op,
     Params,
     Unset,
     Value,
-    apply,
+    runs_of,
 )
 from jaxflash._backends.cuda.plan import masking
 from jaxflash._backends.cuda.plan.masking import Masking
@@ -103,7 +102,7 @@ def _fill(
     words = table.size(*range(len(shape)))
     call.launches.launch(
         kernel,
-        apply(Op.ADD, words, teams - 1) // teams,
+        runs_of(teams, words),
         dict(
             table=call.side(table),
             work_counter=counter,
