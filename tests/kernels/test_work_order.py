@@ -107,27 +107,27 @@ CASES = {
         lambda: random_problem(1, 4100, 2, 32),
     ),
     "no_turns_by_query": (
-        ["backward_finish", "kSumsByChannel=False"],
+        ["backward_finish", "kTakesTurns=False", "kSumsByChannel=False"],
         lambda: random_problem(1, 1700, 1, 72, query_seq_lengths=np.int32([900])),
     ),
     "no_turns_by_channel": (
-        ["backward_finish", "kSumsByChannel=True", "QueryGradient=float"],
+        ["backward_finish", "kTakesTurns=False", "kSumsByChannel=True", "QueryGradient=float"],
         lambda: random_problem(1, 1600, 1, 40, dropout_rate=0.1, scale=np.array(0.1, "f")),
     ),
     "no_turns_with_unseen_queries": (
-        ["backward_finish", "kHoldsTerms=True"],
+        ["backward_finish", "kTakesTurns=False", "kHoldsTerms=True"],
         lambda: random_problem(1, 1540, 1, 120, is_causal=True, query_offset=-300),
     ),
     "no_turns_in_float32": (
-        ["backward_finish", "kTileQ=32"],
+        ["backward_finish", "kTakesTurns=False", "kTileQ=32"],
         lambda: random_problem(1, 1540, 1, 96, dtype=np.float32),
     ),
     "longest_items_with_a_third_panel": (
-        ["backward_finish", "kHoldsTerms=True"],
+        ["backward_finish", "kTakesTurns=False", "kHoldsTerms=True"],
         lambda: random_problem(1, 2100, 2, 192, value_size=128, is_causal=True),
     ),
     "longest_items_of_the_wide_step": (
-        ["backward_finish", "Step=sm90::WideStep"],
+        ["backward_finish", "kTakesTurns=False", "Step=sm90::WideStep"],
         lambda: random_problem(1, 2100, 1, 184, is_causal=True),
     ),
     "masks_ahead_in_three_groups": (
