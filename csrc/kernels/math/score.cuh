@@ -164,6 +164,11 @@ class Scorer {
     return is_foldable() ? scale_ : 1.f;
   }
 
+  // Whether to_scores() would change nothing. Asking first takes one branch in place of two.
+  JF_INLINE bool has_scores_already() const {
+    return kHasNoOptions && is_foldable() & !note_.is_partial();
+  }
+
   // `bias[i]` is element i's bias.
   template <class Bias>
   JF_INLINE void to_scores(Tile& tile, const Bias& bias) {

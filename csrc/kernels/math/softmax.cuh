@@ -36,7 +36,7 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
   // them within FP8's range, or else within float16's.
   static constexpr int kLift = sizeof(Element) == 1 ? 7 : 0;
-  static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f;
+  static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f, kSlackOfSums = 7.f;
 
   PerRow max = kLowest;  // a finite start keeps max - max at zero for a row that has seen no key
   PerRow sum = 0.f;      // of this thread's columns only, until finish()
@@ -76,21 +76,37 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   // The parts of update(), for a warp that has several softmaxes and lets them branch as one.
   template <int kCols>
   JF_INLINE bool max_may_stay(const Fragment<kCols>& products, PerRow factor) {
-    constexpr float kMost = kLargeScore - kSlack;
     bool stays = true;
-    JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const float bound = upper_bound(products, r);
-      // `highest` misses negative scores, so a negative maximum may not lag. Its bits are larger.
-      stays &= fmaf(bound, factor[r], -max[r]) <= kSlack &
-               (kTracksPeak ? __float_as_uint(max[r]) <= __float_as_uint(kMost)
-                            : fabsf(max[r]) <= kMost);
-      if constexpr (kTracksPeak)
-        this->highest[r] = fmaxf(this->highest[r], __fmul_rn(bound, factor[r]));
-    }
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      stays &= fmaf(upper_bound(products, r), factor[r], -max[r]) <= kSlack & may_lag(r);
+    track_peaks(products, factor);
     return stays;
   }
 
+  JF_INLINE bool may_lag(int r) const {
+    constexpr float kMost = kLargeScore - kSlackOfSums;
+    // `highest` misses negative scores, so a negative maximum may not lag. Its bits are larger.
+    return kTracksPeak ? __float_as_uint(max[r]) <= __float_as_uint(kMost) : fabsf(max[r]) <= kMost;
+  }
+
   template <int kCols>
+  JF_INLINE void track_peaks(const Fragment<kCols>& products, PerRow factor) {
+    if constexpr (kTracksPeak) {
+      JF_UNROLL for (int r = 0; r < 2; ++r)
+        this->highest[r] = fmaxf(this->highest[r], __fmul_rn(upper_bound(products, r), factor[r]));
+    }
+  }
+
+  // Whether a maximum that may lag was near enough, by the sums that powers() gave for it.
+  static JF_INLINE bool is_within_slack(PerRow sums) {
+    static_assert(kLift == 0);
+    constexpr float kMost = 1024.f;  // under exp(kSlackOfSums)
+    return sums[0] <= kMost & sums[1] <= kMost;
+  }
+
+  // With kKeepsSlope, the result's slope is always that of `factor`, which then needs no register.
+  // That must be a foldable scale, or 1.
+  template <bool kKeepsSlope = false, int kCols>
   JF_INLINE Exponent raise_max(Fragment<kCols>& products, PerRow factor) {
     const float peaks[2] = {peak(products, 0), peak(products, 1)};
     PerRow top;
@@ -109,23 +125,35 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
       JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
         const int r = products.half(i);
         products[i] = exact_difference(products[i], factor[r], top[r]);
+        if (kKeepsSlope) products[i] *= fast_reciprocal(factor[r]);
       }
-      exponent = {1.f, 0.f};
+      exponent = {kKeepsSlope ? factor : 1.f, 0.f};
     }
     return exponent;
   }
 
   template <int kCols>
   JF_INLINE void exponentiate(Fragment<kCols>& products, Exponent exponent) {
-    PerRow own = -0.f;  // a long row's sum would drop single terms
+    const PerRow own = powers(products, exponent, DoNothing{});
+    if (!kIsShared) add(own);
+  }
+
+  // Returns the sums of the thread's columns, as a long row's sum would drop single terms. Calls
+  // before(i, the sums so far) for each element.
+  template <int kCols, class Before>
+  static JF_INLINE PerRow powers(Fragment<kCols>& products, Exponent exponent, Before before) {
+    PerRow own = -0.f;
     JF_UNROLL for (int i = 0; i < products.kSize; ++i) {
+      before(i, own);
       const int r = products.half(i);
       const float power = fmaf(products[i], exponent.slope[r], -exponent.offset[r]);
       products[i] = is_left_to_caller(i) ? power : fast_exp2(power);
       own[r] += products[i];
     }
-    if (!kIsShared) sum[0] += own[0], sum[1] += own[1];
+    return own;
   }
+
+  JF_INLINE void add(PerRow sums) { sum[0] += sums[0], sum[1] += sums[1]; }
 
   // Takes in what another softmax found for other keys of row r, summed over the row's four lanes.
   JF_INLINE void join(int r, float other_max, float other_sum, float other_kept) {

@@ -25,8 +25,14 @@ namespace jaxflash::sm90 {
 template <class Config>
 struct ForwardConsumer {
   using Group = ForwardGroup<Config>;
+  using Exponent = typename decltype(Group::softmax)::Exponent;
   static constexpr bool kLoadsValues = Group::Shared::kLoadsValues;
   static constexpr bool kDivides = Config::kThreads > 384 && Group::kChannels > 192;
+  static constexpr bool kHopes = Config::kHopes && Config::kMaxMayLag && !Group::kSkipsCleared;
+  // Of each thread's, found while the product with the values still runs.
+  static constexpr int kEarlyWeights = Group::kChannels > 96 ? Config::kTileKv / 4 : 0;
+  // An item's output comes before the next one's softmax, which would otherwise spill.
+  static constexpr bool kWritesFirst = kHopes && Config::kTileQ > 128;
   Group group;
 
   // Values trail the scores by one step.
@@ -62,24 +68,99 @@ struct ForwardConsumer {
     group.turns.pass();
   }
 
+  JF_INLINE void take_step() {
+    start_both();
+    group.template absorb_scores<1>();
+    await_values();
+    group.probs.pack(group.scores);
+    // With a second branch, the compiler would put the packing off until after the first.
+    const bool settles = group.fine.count_step();
+    if (group.shrinks | settles) {
+      group.shrink_output();
+      if (settles) group.fine.settle(group.out, group.settled);
+    }
+  }
+
+  // The same without looking for a larger maximum first, for as long as that goes well. The sums of
+  // the weights show whether there was one, and the softmax then starts again from the scores. That
+  // costs more than looking. So a warp does look unless its maximum `stayed` in the last step, and
+  // at the first keys, which come last and often hold a sink.
+  //
+  // Warps may differ in this, but all of a group's must meet the same products and waits.
+  JF_INLINE void take_hopeful_steps(bool& stayed) {
+    auto& softmax = group.softmax;
+#pragma unroll 1
+    for (;; ++group.step) {
+      start_both();
+      const Scorer<Config, false, Config::kTileKv> plain(group.params.problem, group.scale,
+                                                         group.note);
+      const PerRow factor = plain.factor();
+      Exponent exponent(factor, softmax.max);
+      const bool hopes = stayed && !group.note.is_last();
+      const bool has_more_to_do = !hopes | !plain.has_scores_already();
+      group.template await_scores<1>();
+      if (kEarlyWeights == 0) await_values();
+      if (has_more_to_do) {
+        auto scorer = group.template prepared_scorer<Config::kTileKv>();
+        group.to_scores(scorer, group.scores);
+        if (!hopes) {
+          stayed = __all_sync(kAllLanes, softmax.max_may_stay(group.scores, factor));
+          if (!stayed) exponent = raise_max(factor);
+        }
+      }
+      const PerRow sums = weigh(exponent);
+      softmax.track_peaks(group.scores, factor);
+      const bool fits = __all_sync(kAllLanes, softmax.is_within_slack(sums));
+      const bool settles = group.fine.count_step();
+      if (hopes & fits & !settles) {
+        softmax.add(sums);
+        continue;
+      }
+      if (hopes & !fits) {
+        softmax.exponentiate(group.scores, raise_max(factor));
+        group.probs.pack(group.scores);
+        stayed = false;
+      } else {
+        softmax.add(sums);
+      }
+      if (!stayed) group.shrink_output();
+      if (settles) group.fine.settle(group.out, group.settled);
+      return;
+    }
+  }
+
+  JF_INLINE Exponent raise_max(PerRow factor) {
+    constexpr bool kKeepsSlope = !Config::kHasCap;
+    return group.softmax.template raise_max<kKeepsSlope>(group.scores, factor);
+  }
+
+  // Fills probs, once the last product with values is done, and leaves the scores as they are.
+  JF_INLINE PerRow weigh(Exponent exponent) {
+    auto weights = group.scores;
+    const PerRow sums = group.softmax.powers(weights, exponent, [&](int i, PerRow so_far) {
+      if (i == 0 || i != kEarlyWeights) return;
+      // Never true, but without it ptxas would wait before all the exponentials.
+      const bool is_denormal = (__float_as_uint(so_far[0]) | __float_as_uint(so_far[1])) == 1;
+      group.shared.v_ring.release(0, is_denormal);
+      await_values();
+    });
+    group.probs.pack(weights);
+    return sums;
+  }
+
   // All of an item after its first scores, but for the last product with values.
   JF_INLINE void take_steps() {
     group.probs.pack(group.scores);
     group.out.clear(), group.fine.clear();
     // Again, or what the first scores derived from it would spill.
     if (!Config::kRunsOn) group.read_scale();
+    bool stayed = kHopes && __all_sync(kAllLanes, group.softmax.may_lag(0) & group.softmax.may_lag(1));
 #pragma unroll 1
     for (++group.step; !group.note.is_last(); ++group.step) {
-      start_both();
-      group.template absorb_scores<1>();
-      await_values();
-      group.probs.pack(group.scores);
-      // With a second branch, the compiler would put the packing off until after the first.
-      const bool settles = group.fine.count_step();
-      if (group.shrinks | settles) {
-        group.out.scale(group.softmax.shrink);
-        group.fine.scale(group.softmax.shrink, group.settled);
-        if (settles) group.fine.settle(group.out, group.settled);
+      if constexpr (kHopes) {
+        take_hopeful_steps(stayed);
+      } else {
+        take_step();
       }
     }
     group.fine.gather(group.out, group.settled);  // while the scores leave registers free
@@ -98,9 +179,10 @@ struct ForwardConsumer {
         if (!Config::kRunsOn || !group.begin_work()) break;
         start_both();
         const Normalisers normalisers = group.write_stats();
-        group.absorb_first_scores();
+        if (!kWritesFirst) group.absorb_first_scores();
         await_values();
         group.write_output(normalisers);
+        if (kWritesFirst) group.absorb_first_scores();
       }
       start_values();
       const Normalisers normalisers = group.write_stats();

@@ -105,6 +105,8 @@ struct ForwardGroup {
     }
   }
 
+  JF_INLINE void shrink_output() { out.scale(softmax.shrink), fine.scale(softmax.shrink, settled); }
+
   // The two halves of the previous item's epilogue: the first may run under its last product.
   JF_INLINE Normalisers write_stats() {
     const auto& work = shared.work[round - 1];
@@ -143,10 +145,15 @@ struct ForwardGroup {
   }
 
   template <int kCols>
-  JF_INLINE void absorb(Scorer<Config, false, kCols>& scorer, Fragment<kCols>& tile) {
+  JF_INLINE void to_scores(Scorer<Config, false, kCols>& scorer, Fragment<kCols>& tile) {
     scorer.to_scores(
         tile, shared.bias.template read<false, kCols>(shared.bias_ring, step, {row_in_tile(), 0}));
     shared.bias.release(shared.bias_ring, step);
+  }
+
+  template <int kCols>
+  JF_INLINE void absorb(Scorer<Config, false, kCols>& scorer, Fragment<kCols>& tile) {
+    to_scores(scorer, tile);
     shrinks = false;
     drop_later_rows(tile);
     softmax.template update<Config::kMaxMayLag>(tile, scorer.factor(), [&] {

@@ -23,6 +23,7 @@ class Config:
     pipeline: Pipeline
     kTrimsFirstTile: bool  # see forward/group.cuh
     kRunsOn: bool
+    kHopes: bool  # see forward.cuh
 
 
 def _pairs(request: Request) -> bool:
@@ -119,6 +120,13 @@ def _runs_on(request: Request, tiling: Tiling) -> bool:
     return tiling.config.kQueryStages > 1 and not request.spec.keeps_remainder
 
 
+def _hopes(request: Request, tiling: Tiling) -> bool:
+    """An item's first and last steps never do. Memory bounds decoding, and products wide heads."""
+    features, is_long = request.features, request.sizes.key_length > 4 * tiling.tile_kv
+    is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
+    return is_suited and features.terms == 1 and not features.has_dropout
+
+
 def _clears_padding(request: Request, tiling: Tiling) -> bool:
     """Not where a function or a pattern may give padding any score."""
     features = request.features
@@ -141,7 +149,7 @@ def _plan(request: Request) -> ForwardPlan:
     tiling = stages.fit(request, _TEMPLATE, tile_q, tile_kv, _stages(request), resident=resident)
     trims = _trims_first_tile(request, tiling.tile_kv)
     config = Config(
-        pipeline=tiling.config, kTrimsFirstTile=trims, kRunsOn=_runs_on(request, tiling)
+        pipeline=tiling.config, kTrimsFirstTile=trims, kRunsOn=_runs_on(request, tiling), kHopes=_hopes(request, tiling)
     )
     return forward_tiles.plan(
         request, replace(tiling, config=config, clears_padding=_clears_padding(request, tiling))
