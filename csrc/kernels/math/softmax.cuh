@@ -201,6 +201,18 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
     return normalisers;
   }
 
+  // The factors that finish() gives without a sink, in far fewer instructions.
+  template <bool kClears>
+  JF_INLINE Normalisers normalise(int first_row, int length) const {
+    Normalisers normalisers = {0.f, 0.f};
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      const bool counts = !kClears || first_row + Fragment<8>::row_of_half(r) < length;
+      const float total = sum_over_row(sum[r] + settled[r]);
+      if (counts && total != 0.f) normalisers.factors[r] = fast_reciprocal(total);
+    }
+    return normalisers;
+  }
+
  private:
   // Of a whole row, by the whole warp. Only the sum shows a NaN, or that no score was visible.
   JF_INLINE float largest_score(int r) const {

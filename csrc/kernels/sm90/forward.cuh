@@ -83,8 +83,8 @@ struct ForwardConsumer {
 
   // The same without looking for a larger maximum first, for as long as that goes well. The sums of
   // the weights show whether there was one, and the softmax then starts again from the scores. That
-  // costs more than looking. So a warp does look unless its maximum `stayed` in the last step, and
-  // at the first keys, which come last and often hold a sink.
+  // costs more than looking. So a warp does look unless its maximum `stayed` in the last step. It
+  // also looks for a sink among a sequence's first keys, which start or cut the last tile.
   //
   // Warps may differ in this, but all of a group's must meet the same products and waits.
   JF_INLINE void take_hopeful_steps(bool& stayed) {
@@ -96,15 +96,17 @@ struct ForwardConsumer {
                                                          group.note);
       const PerRow factor = plain.factor();
       Exponent exponent(factor, softmax.max);
-      const bool hopes = stayed && !group.note.is_last();
-      const bool has_more_to_do = !hopes | !plain.has_scores_already();
+      const bool is_last = group.note.is_last();
+      bool hopes = stayed && !(is_last && group.note.is_partial());
+      const bool has_more_to_do = !hopes | is_last | !plain.has_scores_already();
       group.template await_scores<1>();
       if (kEarlyWeights == 0) await_values();
       if (has_more_to_do) {
         auto scorer = group.template prepared_scorer<Config::kTileKv>();
         group.to_scores(scorer, group.scores);
+        if (hopes && is_last) hopes = max_may_stay(group.scores.template part<16>(0), factor);
         if (!hopes) {
-          stayed = __all_sync(kAllLanes, softmax.max_may_stay(group.scores, factor));
+          stayed = max_may_stay(group.scores, factor);
           if (!stayed) exponent = raise_max(factor);
         }
       }
@@ -112,7 +114,7 @@ struct ForwardConsumer {
       softmax.track_peaks(group.scores, factor);
       const bool fits = __all_sync(kAllLanes, softmax.is_within_slack(sums));
       const bool settles = group.fine.count_step();
-      if (hopes & fits & !settles) {
+      if (hopes & fits & !settles & !is_last) {
         softmax.add(sums);
         continue;
       }
@@ -127,6 +129,11 @@ struct ForwardConsumer {
       if (settles) group.fine.settle(group.out, group.settled);
       return;
     }
+  }
+
+  template <int kCols>
+  JF_INLINE bool max_may_stay(const Fragment<kCols>& scores, PerRow factor) {
+    return __all_sync(kAllLanes, group.softmax.max_may_stay(scores, factor));
   }
 
   JF_INLINE Exponent raise_max(PerRow factor) {
@@ -154,7 +161,8 @@ struct ForwardConsumer {
     group.out.clear(), group.fine.clear();
     // Again, or what the first scores derived from it would spill.
     if (!Config::kRunsOn) group.read_scale();
-    bool stayed = kHopes && __all_sync(kAllLanes, group.softmax.may_lag(0) & group.softmax.may_lag(1));
+    bool stayed =
+        kHopes && __all_sync(kAllLanes, group.softmax.may_lag(0) & group.softmax.may_lag(1));
 #pragma unroll 1
     for (++group.step; !group.note.is_last(); ++group.step) {
       if constexpr (kHopes) {

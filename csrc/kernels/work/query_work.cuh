@@ -20,7 +20,8 @@ namespace jaxflash {
 template <class Config>
 struct QueryWork : LiveWords<Config> {
   // Besides what Scorer needs. With kSplitsKeys also kHalvesLastWave and kHasEqualParts, and for
-  // write() kValueDim, kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks.
+  // write() kValueDim, kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks and
+  // kOnlyNormalises.
   static_assert(needs<typename Config::Cached>(Config::kTileQ, Config::kTileKv, Config::kPageSize,
                                                Config::kSplitsKeys, Config::kHasDeadQueries,
                                                Config::kHasDeadKeys, Config::kScalesTokens));
@@ -120,18 +121,12 @@ struct QueryWork : LiveWords<Config> {
   // Writes the statistics of a warp's rows.
   template <class Params, class Softmax>
   JF_INLINE Normalisers finish(const Params& params, const Softmax& softmax, int first) const {
-    const Problem& problem = params.problem;
-    const Tensor stats = {params.stats, problem.head_index(1, 0) * problem.query_rows,
-                          problem.query_rows, 1};
-    const PerRow sinks = kHeads > 1 && has_sink
-                             ? of_own_heads<kHeads>(problem.sinks, example, head, first, sink)
-                             : sink;
-    using Stats = WrittenStats<Config>;
-    auto to = is_partial() ? partial_rows(params, reinterpret_cast<Stats*>(params.split.stats), 1)
-                           : rows<Stats>(stats);
-    if (!is_partial() && !params.stats) to.length = 0;
-    Normalisers normalisers = softmax.template finish<Config::kHasDropout, Config::kClearsPadding>(
-        to, first, sinks, example.sequence.band.query_length * kHeads);
+    const int length = example.sequence.band.query_length * kHeads;
+    Normalisers normalisers =
+        Config::kOnlyNormalises
+            ? softmax.template normalise<Config::kClearsPadding>(first, length)
+            : softmax.template finish<Config::kHasDropout, Config::kClearsPadding>(
+                  stats_rows(params), first, sinks(params.problem, first), length);
     normalisers.factors = with_gain(normalisers.factors);
     return normalisers;
   }
@@ -183,6 +178,23 @@ struct QueryWork : LiveWords<Config> {
   }
 
  private:
+  JF_INLINE PerRow sinks(const Problem& problem, int first) const {
+    return kHeads > 1 && has_sink ? of_own_heads<kHeads>(problem.sinks, example, head, first, sink)
+                                  : sink;
+  }
+
+  template <class Params>
+  JF_INLINE auto stats_rows(const Params& params) const {
+    const Problem& problem = params.problem;
+    const Tensor stats = {params.stats, problem.head_index(1, 0) * problem.query_rows,
+                          problem.query_rows, 1};
+    using Stats = WrittenStats<Config>;
+    auto to = is_partial() ? partial_rows(params, reinterpret_cast<Stats*>(params.split.stats), 1)
+                           : rows<Stats>(stats);
+    if (!is_partial() && !params.stats) to.length = 0;
+    return to;
+  }
+
   JF_INLINE PerRow with_gain(PerRow factors) const {
     if (kHasGain) factors[0] *= gain, factors[1] *= gain;
     return factors;

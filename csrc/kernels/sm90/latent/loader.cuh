@@ -41,6 +41,7 @@ struct LatentLoader {
         if constexpr (Config::kScalesTokens) copy_scales(work, rows, slot);
         if (threadIdx.x == kGroupThreads) shared.notes[slot] = note;
         shared.ring.full[slot].arrive_as_warp(), ++use;
+        if (Config::kPrefetchesHalves && left > 1) prefetch_half(work, visit.tile - 1);
       });
     });
   }
@@ -72,6 +73,17 @@ struct LatentLoader {
     JF_UNROLL for (int n = 0; n < rows.kOwnRows; ++n)
       rows.template start_row<Config::kStreamsKeys>(to, sources[n], n, lane);
     full.await_copies_too();
+  }
+
+  // Three stages hide too little of memory's latency. So two blocks that share their keys each
+  // bring half of the next tile into L2.
+  JF_INLINE void prefetch_half(const Work& work, int tile) const {
+    constexpr int kRows = Gather::kWarpRows / 2;
+    const int key = tile * Stage::kKeys + warp * Gather::kWarpRows + blockIdx.x % 2 * kRows;
+    const auto& pages = work.key_pages;
+    if (elect_one())
+      prefetch(pages.cache.at(pages.table().row(key), 0), kRows * Config::kHeadDim * 2);
+    __syncwarp();
   }
 
   JF_INLINE void copy_scales(const Work& work, Gather rows, u32 slot) const {

@@ -15,7 +15,8 @@ from jaxflash._values import ceil_div
 
 _TEMPLATE = family.template("forward", "ForwardParams")
 _WIDEST_LATENT = 896  # of which 64 queries and the stages of 16 keys fill shared memory
-_MANY_ITEMS = 512
+_MANY_ITEMS, _SHORT_ROW = 512, 1024
+_STEP_KEYS = 24  # whose scores take as long as the rest of a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,10 @@ def _suits(request: Request) -> bool:
     return family.suits(request) or (is_latent and request.card.runs_hopper_kernels)
 
 
+def _cheapest(request: Request, *tiles: int) -> int:
+    return min(tiles, key=lambda n: ceil_div(request.sizes.key_length, n) * (n + _STEP_KEYS))
+
+
 def _tiles(request: Request) -> tuple[int, int]:
     """The largest that the registers hold."""
     sizes, features, widest = request.sizes, request.features, request.widest
@@ -58,7 +63,7 @@ def _tiles(request: Request) -> tuple[int, int]:
     )
     is_plain = features.count == 0 or (has_no_blocks and widest <= 64)
     if widest <= 96 and is_plain and suits_three_groups(request):
-        return 192, 128 if widest <= 64 else 96
+        return 192, 128 if widest <= 64 else _cheapest(request, 96, 112) if widest <= 80 else 96
     if widest <= 64 and features.count == features.has_dropout == 1:
         return 192, 64
     # Two groups would wait on their own instructions, which four groups hide.
@@ -70,7 +75,8 @@ def _tiles(request: Request) -> tuple[int, int]:
         return 128, 128
     if features.needs_round_tiles or features.count > 3:
         return 128, 64
-    return 128, 112 if widest <= 192 else 64 if features.drops_in_block else 80
+    is_mostly_cut = request.spec.is_banded and sizes.key_length <= _SHORT_ROW
+    return 128, 112 if widest <= 192 else 64 if features.drops_in_block or is_mostly_cut else 80
 
 
 def _fitted_keys(request: Request, tile_kv: int) -> int:
@@ -98,6 +104,7 @@ def _stages(request: Request) -> list[Stages]:
             Stages(1, keys, 0, n, scales=s) for keys in counts for n in arrivals for s in scales
         ]
     deep = [Stages(2, 3, 3, bias=3)] if features.bias_bytes and not features.has_8_bit_keys else []
+    deep += [Stages(2, 3, 3)] if request.widest <= 32 and not features.has_8_bit_keys else []
     return deep + [
         Stages(q, 2, 2, n, n, scales=s) for n in arrivals for s in scales for q in (2, 1)
     ]
@@ -114,17 +121,23 @@ def _trims_first_tile(request: Request, tile_kv: int) -> bool:
 
 def _runs_on(request: Request, tiling: Tiling) -> bool:
     """Not if the next queries need the only stage, since they then load while the output is
-    written. Nor with a remainder, where a second copy of that code costs more than it gains."""
+    written. Nor on short rows with a remainder, where a second copy of that code costs more than it
+    gains."""
     if request.widest <= 96 or tiling.tile_q == 64 or request.features.count >= 3:
         return True
-    return tiling.config.kQueryStages > 1 and not request.spec.keeps_remainder
+    if request.spec.keeps_remainder:
+        return _hopes(request, tiling) and request.widest <= 128
+    return tiling.config.kQueryStages > 1
 
 
 def _hopes(request: Request, tiling: Tiling) -> bool:
     """An item's first and last steps never do. Memory bounds decoding, and products wide heads."""
-    features, is_long = request.features, request.sizes.key_length > 4 * tiling.tile_kv
+    spec, features = request.spec, request.features
+    is_long = request.sizes.key_length > 4 * tiling.tile_kv
     is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
-    return is_suited and features.terms == 1 and not features.has_dropout
+    is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)
+    is_full = bool(spec.mask_functions) or (features.bias_bytes > 0 and spec.keeps_remainder)
+    return is_suited and is_plain and not (is_full and tiling.tile_q > 128)
 
 
 def _clears_padding(request: Request, tiling: Tiling) -> bool:
@@ -149,7 +162,10 @@ def _plan(request: Request) -> ForwardPlan:
     tiling = stages.fit(request, _TEMPLATE, tile_q, tile_kv, _stages(request), resident=resident)
     trims = _trims_first_tile(request, tiling.tile_kv)
     config = Config(
-        pipeline=tiling.config, kTrimsFirstTile=trims, kRunsOn=_runs_on(request, tiling), kHopes=_hopes(request, tiling)
+        pipeline=tiling.config,
+        kTrimsFirstTile=trims,
+        kRunsOn=_runs_on(request, tiling),
+        kHopes=_hopes(request, tiling),
     )
     return forward_tiles.plan(
         request, replace(tiling, config=config, clears_padding=_clears_padding(request, tiling))

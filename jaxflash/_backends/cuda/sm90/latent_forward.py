@@ -20,6 +20,7 @@ _MOST_CHANNELS = 576  # of which shared memory holds three tiles of keys
 class Config:
     kLoaderRegisters: int
     kLoadsRuns: bool  # by TMA
+    kPrefetchesHalves: bool  # see latent/loader.cuh
     kHeldChannels: int  # of the queries, in registers
     kQueryStages: int = 1
 
@@ -40,6 +41,15 @@ def _held_channels(request: Request) -> int:
     return min(384 if has_room else 256, request.sizes.head_dim - 64)
 
 
+def _prefetches_halves(request: Request) -> bool:
+    """Memory bounds a block that has its keys to itself, and products bound more than two."""
+    sizes, features = request.sizes, request.features
+    is_pair = sizes.heads == 2 * decoding.packed_heads(request, _ROWS) and sizes.kv_heads == 1
+    has_runs = request.spec.page_size % _RUN == 0 and not features.has_8_bit_keys
+    is_decoding = sizes.query_length * sizes.heads <= 2 * _ROWS * request.spec.sequences
+    return is_pair and has_runs and is_decoding and not features.has_pattern
+
+
 def _plan(request: Request) -> ForwardPlan:
     tiling = Tiling(
         template=_TEMPLATE,
@@ -47,6 +57,7 @@ def _plan(request: Request) -> ForwardPlan:
             kLoaderRegisters=40,
             kHeldChannels=_held_channels(request),
             kLoadsRuns=request.spec.page_size % _RUN == 0,
+            kPrefetchesHalves=_prefetches_halves(request),
         ),
         tile_q=_ROWS,
         tile_kv=_KEYS,

@@ -28,6 +28,7 @@ class Config:
     kScalesTokens: bool
     kMaxMayLag: bool
     kFindsPeaks: bool
+    kOnlyNormalises: bool  # as it has no sinks, and writes no statistics
     kSplitsKeys: bool
     kTakesShare: bool
     kHasEqualParts: bool
@@ -55,6 +56,12 @@ def _max_may_lag(call: GpuCall, finds_peaks: bool) -> bool:
     is_full = request.widest > 192 and (features.count > 0 or request.settled_keys > 0)
     is_full |= request.widest <= 64 and bool(call.spec.mask_functions)
     return not (finds_peaks and is_full)
+
+
+def _only_normalises(call: GpuCall) -> bool:
+    spec, has_sinks = call.spec, call.request.call.operands.sides.sinks is not None
+    writes_stats = call.request.call.reads_stats or spec.returns_max_logit
+    return not (writes_stats or has_sinks or spec.keeps_remainder)
 
 
 def _last_waves(call: GpuCall) -> int:
@@ -85,6 +92,7 @@ def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = 
         kScalesTokens=call.features.has_token_scales,
         kMaxMayLag=_max_may_lag(call, finds_peaks),
         kFindsPeaks=finds_peaks,
+        kOnlyNormalises=pieces is None and _only_normalises(call),
         kSplitsKeys=pieces is not None,
         kTakesShare=bool(pieces and pieces.splits.equal_shares),
         kHasEqualParts=bool(pieces and pieces.splits.has_equal_parts),
