@@ -144,6 +144,13 @@ def test_equal_shares_of_the_keys(backend, key_lengths, heads):
     assert_accurate(problem, run_latent(problem, 64))
 
 
+def test_two_blocks_share_the_keys_of_128_heads(backend):
+    """Each brings half of every next tile into L2."""
+    problem = ragged_problem([1] * 3, [700, 49, 0], 128, 576, key_heads=1, value_size=512)
+    problem = replace(problem, value=problem.key[..., :512])
+    assert_accurate(problem, run_paged(problem, 16, False, value_pages=None, value_dim=512))
+
+
 def test_drafts_share_a_tile_among_many_heads(backend):
     problem = latent_problem([2, 2], [530, 70], 64, is_causal=True)
     assert_accurate(problem, run_latent(problem, 64))

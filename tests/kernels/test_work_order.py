@@ -6,11 +6,11 @@ import pytest
 from accuracy import assert_accurate, assert_same_bits, make_step
 from caches import paginate
 from compiling import quick_jit
+from kernel_choice import lowered_marks
 from reference import random_problem
 
 import jaxflash
 from jaxflash._backends.cuda import device
-from jaxflash._backends.cuda.jit import build
 from jaxflash._backends.cuda.plan import splits
 
 
@@ -190,21 +190,9 @@ def small_card(monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", [x for x in CASES if "packed_tokens" not in x])
-def test_each_case_takes_its_way(small_card, monkeypatch, name):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
-    found = set()
-
-    def note(kernel, *_):
-        found.update([kernel.function.rpartition(":")[2]])
-        found.update(f"{member}={x}" for member, x in kernel.config.items())
-        return b""
-
-    monkeypatch.setattr(build, "cubin", note)
+def test_each_case_takes_its_way(small_card, name):
     marks, make = CASES[name]
-    step, arguments = make_step(make())
-    jax.jit(step).trace(arguments).lower(lowering_platforms=("cuda",))
-    assert found >= set(marks)
+    assert lowered_marks(*make_step(make())) >= set(marks)
 
 
 @pytest.mark.gpu

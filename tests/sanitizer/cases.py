@@ -273,6 +273,8 @@ CASES = dict(
     train_64=partial(training, 3, (333, 333), (2, 2), 64, ragged=False, is_causal=True),
     train_128=partial(training, 2, (150, 401), (2, 1), 128),
     train_128_reproducible=partial(training, 2, (150, 401), (2, 1), 128, reproducible=True),
+    train_64_hopeful=partial(training, 2, (380, 701), (1, 1), 64),
+    train_128_hopeful=partial(training, 2, (250, 701), (1, 1), 128),
     train_256=partial(training, 2, (150, 203), (2, 1), 256, jnp.float16, is_causal=True),
     # More items than multiprocessors, so that persistent blocks claim a second.
     train_many_heads=partial(training, 3, (21, 137), (24, 24), 40, ragged=False),
@@ -339,6 +341,7 @@ CASES = dict(
     pages_64_offsets=paged_offsets,
     pages_256_packed=partial(paged, 256, 150, (3, 1), 128, packed=True),
     pages_latent=partial(paged, 64, 2, (16, 1), 576, value_pages=None, value_dim=512),
+    pages_latent_pairs=partial(paged, 16, 1, (128, 1), 576, value_pages=None, value_dim=512),
     pages_latent_1=partial(
         paged,
         1,

@@ -2,9 +2,11 @@
 
 import contextlib
 
+import jax
 import pytest
 
 from jaxflash._backends.cuda import registry
+from jaxflash._backends.cuda.jit import build
 
 
 @contextlib.contextmanager
@@ -20,3 +22,20 @@ def chosen_kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "choose", choose_and_note)
         yield names
+
+
+def lowered_marks(function, *arguments):
+    """The names of the kernels that Hopper would run, and each "member=value" of their Configs."""
+    found = set()
+
+    def note(kernel, *_):
+        found.add(kernel.function.rpartition(":")[2])
+        found.update(f"{member}={x}" for member, x in kernel.config.items())
+        return b""
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXFLASH_ARCH", "sm_90a")
+        patch.delenv("JAXFLASH_PORTABLE", raising=False)
+        patch.setattr(build, "cubin", note)
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    return found

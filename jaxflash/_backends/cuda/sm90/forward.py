@@ -126,7 +126,8 @@ def _runs_on(request: Request, tiling: Tiling) -> bool:
     if request.widest <= 96 or tiling.tile_q == 64 or request.features.count >= 3:
         return True
     if request.spec.keeps_remainder:
-        return _hopes(request, tiling) and request.widest <= 128
+        has_registers = request.widest <= 128 and not request.spec.returns_max_logit
+        return has_registers and _hopes(request, tiling)
     return tiling.config.kQueryStages > 1
 
 
@@ -136,7 +137,8 @@ def _hopes(request: Request, tiling: Tiling) -> bool:
     is_long = request.sizes.key_length > 4 * tiling.tile_kv
     is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
     is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)
-    is_full = bool(spec.mask_functions) or (features.bias_bytes > 0 and spec.keeps_remainder)
+    has_options = features.count > 0 or spec.returns_max_logit
+    is_full = bool(spec.mask_functions) or (has_options and spec.keeps_remainder)
     return is_suited and is_plain and not (is_full and tiling.tile_q > 128)
 
 
