@@ -21,6 +21,7 @@ class GradientStep : public Scorer<Config, kTransposed, kCols> {
 
  public:
   using Base::Base;
+  using Base::pull_back_to_products;
 
   // The first phase. It calls free_bias() once it has read the bias, and applies no dropout.
   template <class Bias, class Terms, class FreeBias = DoNothing>
@@ -57,19 +58,15 @@ class GradientStep : public Scorer<Config, kTransposed, kCols> {
   // The second phase, only as far back as the bias.
   template <class Terms>
   JF_INLINE void to_bias_gradients(Tile& d_probs, const Tile& probs, const Terms& terms) {
-    to_score_gradients(d_probs, probs, terms, nullptr, 0);
+    to_score_gradients(d_probs, probs, terms);
     this->hide(d_probs, 0.f);  // rows past a length may hold NaN, or have other rows' terms
   }
 
- protected:
-  JF_INLINE float gain() const {
-    return Config::kHasDropout ? this->problem_.numbers.dropout_gain : 1.f;
-  }
-
-  // They are those of the scores before the function.
+  // The second phase as far back as the scores before the function. Without one, `probs` may have
+  // been through pull_back_to_products(), which then need not follow.
   template <class Terms>
   JF_INLINE void to_score_gradients(Tile& d_probs, const Tile& probs, const Terms& terms,
-                                    void* const* array_sums, i64 matrix) {
+                                    void* const* array_sums = nullptr, i64 matrix = 0) {
     this->drop(d_probs);
     JF_UNROLL for (int i = 0; i < Tile::kSize; ++i)
       d_probs[i] = probs[i] * (d_probs[i] * gain() + terms.minus_delta(i));
@@ -77,6 +74,11 @@ class GradientStep : public Scorer<Config, kTransposed, kCols> {
       this->function_.add_array_gradients(d_probs, array_sums, matrix);
       this->function_.pull_back(d_probs);
     }
+  }
+
+ protected:
+  JF_INLINE float gain() const {
+    return Config::kHasDropout ? this->problem_.numbers.dropout_gain : 1.f;
   }
 
   JF_INLINE float slope_gradient(const Tile& d_scores) const {

@@ -8,8 +8,8 @@
 // scale is applied to dk and dq once, at the end.
 // In warpgroup 0, one warp claims work and loads k and v, one streams q and d_out, and two keep
 // dq's turns. Two warpgroups compute, dividing a step as Config::Step says: NarrowStep,
-// WideStep or FewKeysStep, each in its file of backward/. Where two blocks share a multiprocessor,
-// each has one narrow group.
+// RelayStep, WideStep or FewKeysStep, each in its file of backward/. Where two blocks share a
+// multiprocessor, each has one narrow group.
 //
 //   barriers    filled by             freed by
 //   work        key warp              every other warp, after the item's last use
@@ -20,12 +20,14 @@
 //   exchange    every consumer warp   each narrow one, after its dq, unless the order shows that
 //   granted     first turn warp       second turn warp, once every consumer warp has added
 //   fetched     first turn warp       each consumer warp, after reading the sums
-//   turns       each narrow group lets the other start its arithmetic
+//   turns       each narrow group lets the other start its arithmetic, or a relaying one use the
+//               exchange
 //   named ones  the first turn warp lets each narrow group start a step's dq
 #pragma once
 
 #include "sm90/backward/few_keys.cuh"
 #include "sm90/backward/narrow.cuh"
+#include "sm90/backward/relay.cuh"
 #include "sm90/backward/wide.cuh"
 
 namespace jaxflash::sm90 {
@@ -84,9 +86,9 @@ JF_INLINE void backward(const BackwardParams& params) {
         if constexpr (!Step::kGroupsDiffer) {
           consume_backward<Config>(First{params, shared, warp});
         } else if (warp < kGroupWarps) {
-          consume_backward<Config>(First{{params, shared, warp}});
+          consume_backward<Config>(First{params, shared, warp});
         } else {
-          consume_backward<Config>(Second{{params, shared, warp}});
+          consume_backward<Config>(Second{params, shared, warp});
         }
       });
 }

@@ -29,24 +29,6 @@ struct NarrowExchange<Config, false> {};
 template <class Config>
 using NarrowShared = BackwardShared<Config, NarrowExchange<Config>>;
 
-// The offsets stay in registers. Delta needs none, as the product for d_probs starts from it.
-template <int kQueries>
-struct HeldTerms : TermsOfColumns<kQueries> {
-  using Stored = TermsOfColumns<kQueries>;
-  static constexpr int kSize = kQueries / 4;
-  float offsets[kSize];
-
-  JF_INLINE void load(Fragment<kQueries>& d_probs) {
-    JF_UNROLL for (int i = 0; i < d_probs.kSize; ++i)
-      d_probs[i] = Stored::minus_delta(i);
-    JF_UNROLL for (int n = 0; n < kSize; ++n)
-      offsets[n] = Stored::offset(n / 2 * 4 + n % 2);
-    pin(d_probs);
-  }
-  JF_INLINE float offset(int i) const { return offsets[i / 4 * 2 + i % 2]; }
-  JF_INLINE float minus_delta(int) const { return -0.f; }
-};
-
 template <class Config>
 struct NarrowGroup {
   static constexpr int kTileQ = Config::kTileQ;
@@ -84,7 +66,8 @@ struct NarrowGroup {
   JF_INLINE void find_scores(Step& step, Packed& probs, Packed& packed_d_scores) {
     Terms terms = {shared.terms[shared.q_ring.stage(count)]};
     Fragment<kTileQ> scores, d_scores;
-    if constexpr (Config::kHoldsTerms) terms.load(d_scores);
+    if constexpr (Config::kHoldsTerms)
+      terms.start_from_delta(d_scores), terms.hold_offsets(), pin(d_scores);
     start_product<kHeadDim, kOverwrite>(scores,
                                         shared.keys(key_use).summed_along_columns(64 * turns.group),
                                         shared.queries(count).summed_along_columns());

@@ -6,6 +6,25 @@
 
 namespace jaxflash::sm90 {
 
+// The offsets stay in registers. Delta needs none, as the product for d_probs starts from it.
+template <int kQueries>
+struct HeldTerms : TermsOfColumns<kQueries> {
+  using Stored = TermsOfColumns<kQueries>;
+  static constexpr int kSize = kQueries / 4;
+  float offsets[kSize];
+
+  JF_INLINE void start_from_delta(Fragment<kQueries>& d_probs) const {
+    JF_UNROLL for (int i = 0; i < d_probs.kSize; ++i)
+      d_probs[i] = Stored::minus_delta(i);
+  }
+  JF_INLINE void hold_offsets() {
+    JF_UNROLL for (int n = 0; n < kSize; ++n)
+      offsets[n] = Stored::offset(n / 2 * 4 + n % 2);
+  }
+  JF_INLINE float offset(int i) const { return offsets[i / 4 * 2 + i % 2]; }
+  JF_INLINE float minus_delta(int) const { return -0.f; }
+};
+
 // A warp has 16 x kCols scores, which start at `within` in the tile.
 template <class Config, class Shared, bool kTransposed, int kCols>
 struct BackwardStep {

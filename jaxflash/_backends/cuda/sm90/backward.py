@@ -1,4 +1,4 @@
-"""Hopper's backward, with the step of backward/narrow.cuh or backward/wide.cuh."""
+"""Hopper's backward, with the step of narrow.cuh, relay.cuh or wide.cuh in backward/."""
 
 from dataclasses import dataclass, replace
 
@@ -111,8 +111,15 @@ def _narrow_tiling(request: Request, tile_q: int, finds_dq: bool) -> Tiling:
     return _ordered_tiling(request, tile_q, tile_kv, config, finds_dq)
 
 
+def _relays(request: Request) -> bool:
+    """With these options, both groups of backward/relay.cuh would need to know each score."""
+    return not (request.features.has_dropout or request.features.has_function)
+
+
 def _wide_tiling(request: Request, finds_dq: bool) -> Tiling:
     features, widest = request.features, request.widest
+    if not finds_dq and _relays(request):
+        return tiling(64, 64, Config(Step="sm90::RelayStep", kExchanges=1))
     if widest > 192 and features.count >= 4:
         tile_kv = 32
     elif features.needs_round_tiles or features.has_dropout or features.count >= 2:
