@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal
 
 import jax
@@ -23,6 +23,9 @@ from jaxflash._rules import as_one, meshes
 from jaxflash._spec import sequences
 from jaxflash._spec.dtypes import accumulator_dtype, output_dtype
 from jaxflash._spec.spec import Spec
+
+# On a GPU, XLA sums a row in one block. So a long row of the page table is folded first.
+_LONG_ROW, _FOLDS = 4096, 8
 
 
 def paged_attention(
@@ -261,6 +264,8 @@ def _sinks(
     reads = Reads(counts, lengths[1], options.query_offset, options.mask)
     table = Table(options.page_table, *pool)
     is_wrong = is_wrong.reshape(-1, 1) | page_checks.lacks_keys(table, reads)
+    if is_wrong.shape[1] >= _LONG_ROW and is_wrong.shape[1] % _FOLDS == 0:
+        is_wrong = reduce(jnp.logical_or, jnp.split(is_wrong, _FOLDS, 1))
     # A sink of -inf is none. A choice after the sum would be one more kernel on a GPU.
     terms = jnp.where(is_wrong, np.nan, np.float32(-np.inf if options.sinks is None else 0))
     sums = terms.sum(1, keepdims=True)

@@ -105,7 +105,7 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   }
 
   // With kKeepsSlope, the result's slope is always that of `factor`, which then needs no register.
-  // That must be a foldable scale, or 1.
+  // That must be a foldable scale.
   template <bool kKeepsSlope = false, int kCols>
   JF_INLINE Exponent raise_max(Fragment<kCols>& products, PerRow factor) {
     const float peaks[2] = {peak(products, 0), peak(products, 1)};

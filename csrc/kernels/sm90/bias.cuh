@@ -137,6 +137,9 @@ struct BiasStages {
   static JF_INLINE void release(Ring<kStages>& ring, u32 use) {
     if (kIsPresent) ring.release(use);
   }
+  static JF_INLINE void skip(Ring<kStages>& ring, u32 use) {
+    if (kIsPresent) ring.wait(use), ring.release(use);
+  }
 };
 
 }  // namespace jaxflash::sm90

@@ -90,6 +90,11 @@ struct QueryGradientConsumer {
       const TermsOfRows terms = scratch.terms();
       dq.clear();
       d_slope = 0.f;
+      if constexpr (Config::kTileQ > kTileKv) {
+        shared.k_ring.wait(step);
+        if (work.lets_skip({uniform(shared.note(step).bits)}, turns.group))
+          shared.skip(step++, turns);
+      }
       shared.q_ring.wait(round);
 #pragma unroll 1
       while (!add_keys(work, terms)) {

@@ -47,9 +47,9 @@ struct RelayGroup {
   JF_INLINE bool run(const BackwardWork<Config>& work) {
     shared.q_ring.wait(count);
     Step step = {params, shared, work, count, warp, {0, warp_key}};
-    HeldTerms<kTileQ> terms = {{shared.terms[shared.q_ring.stage(count)]}};
+    const TermsOfColumns<kTileQ> terms = {shared.terms[shared.q_ring.stage(count)]};
     if constexpr (kGroup == 0) {
-      add_to_dv(step, terms);
+      add_to_dv(step, {terms});
     } else {
       add_to_dk(step, terms);
     }
@@ -73,14 +73,14 @@ struct RelayGroup {
     shared.v_ring.release(0, step.tile.is_last());
   }
 
-  JF_INLINE void add_to_dv(Step& step, HeldTerms<kTileQ>& terms) {
+  JF_INLINE void add_to_dv(Step& step, HeldTerms<kTileQ> terms) {
     Fragment<kTileQ> scores;
     terms.hold_offsets();
+    turns.wait();
     start_product<Config::kHeadDim, kOverwrite>(scores, shared.keys(key_use).summed_along_columns(),
                                                 shared.queries(count).summed_along_columns());
     step.prepare();
     shared.d_out_ring.wait(count);
-    turns.wait();
     await_products<0>(scores);
     release_keys(step);
     step.find_probabilities(scores, terms);
@@ -96,24 +96,23 @@ struct RelayGroup {
     shared.d_out_ring.release(count);
   }
 
-  JF_INLINE void add_to_dk(Step& step, HeldTerms<kTileQ>& terms) {
+  JF_INLINE void add_to_dk(Step& step, const TermsOfColumns<kTileQ>& terms) {
     Fragment<kTileQ> d_scores, weights;
-    terms.start_from_delta(d_scores);
     shared.d_out_ring.wait(count);
-    start_product<Config::kValueDim, kAdd>(d_scores, shared.v[0].summed_along_columns(),
-                                           shared.gradients(count).summed_along_columns());
-    if (shared.bias.kIsPresent) shared.bias_ring.wait(count), shared.bias_ring.release(count);
+    start_product<Config::kValueDim, kOverwrite>(d_scores, shared.v[0].summed_along_columns(),
+                                                 shared.gradients(count).summed_along_columns());
+    shared.bias.skip(shared.bias_ring, count);
     await_products<0>(d_scores);
     release_keys(step);
     shared.d_out_ring.release(count);
     turns.wait();
     JF_UNROLL for (int i = 0; i < weights.kSize; i += 4)
       weights.set_four(i, relayed(i));
-    turns.pass();
     step.gradient.to_score_gradients(d_scores, weights, terms);
     Packed packed;
     packed.pack(d_scores);
     start_product<kTileQ, kAdd>(sums, packed, shared.queries(count).summed_along_rows());
+    turns.pass();
     await_products<0>(sums, packed);
     shared.q_ring.release(count);
   }

@@ -17,6 +17,7 @@ struct ForwardGroup {
   // Warps past a length skip the softmax too where it is long. Otherwise the branch costs more.
   static constexpr bool kSkipsCleared =
       Config::kClearsPadding && (Config::Bias::kIsPresent || Config::kHasDropout);
+  static constexpr bool kSkipsTiles = requires { requires !Config::kRunsOn && kTileKv < 128; };
 
   using Fine = FineSums<Config, kChannels>;
 
@@ -67,6 +68,12 @@ struct ForwardGroup {
     note = {uniform(shared.note(step).bits)};
   }
 
+  JF_INLINE void await_first_keys() {
+    await_keys();
+    if (kSkipsTiles && shared.work[round].lets_skip(note, turns.group))
+      shared.skip(step++, turns), await_keys();
+  }
+
   JF_INLINE void start_scores() {
     const auto& q = shared.q[shared.q_ring.stage(round)];
     start_product<columns<Element>(Config::kHeadDim), kOverwrite>(
@@ -80,8 +87,8 @@ struct ForwardGroup {
     await_scores<kInFlight>();
     if (!(kSkipsPadding || kSkipsCleared) || rows_left > 0) {
       absorb(scorer, scores);
-    } else if (shared.bias.kIsPresent) {
-      shared.bias_ring.wait(step), shared.bias_ring.release(step);
+    } else {
+      shared.bias.skip(shared.bias_ring, step);
     }
     pin(scores);
   }

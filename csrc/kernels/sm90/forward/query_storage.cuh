@@ -52,6 +52,15 @@ struct QueryItem : QueryWork<Config> {
     }
   }
 
+  // Whether a group may leave out a tile. Under a causal mask, group 0 often sees none of the
+  // first.
+  JF_INLINE bool lets_skip(TileNote note, int group) const {
+    if (!note.band_cuts() || note.is_last()) return false;
+    const Span queries = this->queries(this->first_row() + 64 * group, 64);
+    return uniform(this->example.sequence.band.keys_for(queries).end) <=
+           note.tile() * Config::kTileKv;
+  }
+
   JF_INLINE TileNote note(TileVisit visit, int steps_left) const {
     return TileNote::of(visit.tile, steps_left == 1, whole_tiles.has(visit.tile),
                         visit.pattern_is_full);
@@ -221,6 +230,13 @@ struct QueryShared {
   JF_INLINE void await_values(u32 step) {
     v_ring.wait(step);
     if (kGathers && Config::kValueArrivals == 0) fence_for_async_reads();
+  }
+  // By a group that has waited for the step's keys.
+  JF_INLINE void skip(u32 step, Turns<kGroups> turns) {
+    k_ring.release(step);
+    if (kLoadsValues) v_ring.wait(step), v_ring.release(step);
+    bias.skip(bias_ring, step);
+    turns.wait(), turns.pass();
   }
   JF_INLINE const auto& keys(u32 step) const { return k.ready[k_ring.stage(step)]; }
   JF_INLINE const auto& values(u32 step) const { return v.ready[v_ring.stage(step)]; }

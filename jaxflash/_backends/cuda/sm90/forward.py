@@ -15,7 +15,8 @@ from jaxflash._values import ceil_div
 
 _TEMPLATE = family.template("forward", "ForwardParams")
 _WIDEST_LATENT = 896  # of which 64 queries and the stages of 16 keys fill shared memory
-_MANY_ITEMS, _SHORT_ROW = 512, 1024
+_MANY_ITEMS = 512
+_SHORT_BAND = 4096  # keys, up to which tiles that follow a diagonal closely beat larger ones
 _STEP_KEYS = 24  # whose scores take as long as the rest of a step
 
 
@@ -24,7 +25,7 @@ class Config:
     pipeline: Pipeline
     kTrimsFirstTile: bool  # see forward/group.cuh
     kRunsOn: bool
-    kHopes: bool  # see forward.cuh
+    kHopes: bool  # see forward/hopeful_steps.cuh
 
 
 def _pairs(request: Request) -> bool:
@@ -48,8 +49,12 @@ def _suits(request: Request) -> bool:
     return family.suits(request) or (is_latent and request.card.runs_hopper_kernels)
 
 
-def _cheapest(request: Request, *tiles: int) -> int:
-    return min(tiles, key=lambda n: ceil_div(request.sizes.key_length, n) * (n + _STEP_KEYS))
+def _keys_of_three_groups(request: Request) -> int:
+    if request.widest <= 64:
+        return 128
+    if request.widest > 80 and request.spec.keeps_remainder:
+        return 96
+    return min(96, 112, key=lambda n: ceil_div(request.sizes.key_length, n) * (n + _STEP_KEYS))
 
 
 def _tiles(request: Request) -> tuple[int, int]:
@@ -63,7 +68,7 @@ def _tiles(request: Request) -> tuple[int, int]:
     )
     is_plain = features.count == 0 or (has_no_blocks and widest <= 64)
     if widest <= 96 and is_plain and suits_three_groups(request):
-        return 192, 128 if widest <= 64 else _cheapest(request, 96, 112) if widest <= 80 else 96
+        return 192, _keys_of_three_groups(request)
     if widest <= 64 and features.count == features.has_dropout == 1:
         return 192, 64
     # Two groups would wait on their own instructions, which four groups hide.
@@ -75,8 +80,10 @@ def _tiles(request: Request) -> tuple[int, int]:
         return 128, 128
     if features.needs_round_tiles or features.count > 3:
         return 128, 64
-    is_mostly_cut = request.spec.is_banded and sizes.key_length <= _SHORT_ROW
-    return 128, 112 if widest <= 192 else 64 if features.drops_in_block or is_mostly_cut else 80
+    is_short_band = request.spec.is_banded and sizes.key_length <= _SHORT_BAND
+    if widest <= 192:
+        return 128, 96 if is_short_band else 112
+    return 128, 64 if features.drops_in_block or is_short_band else 80
 
 
 def _fitted_keys(request: Request, tile_kv: int) -> int:
@@ -132,10 +139,10 @@ def _runs_on(request: Request, tiling: Tiling) -> bool:
 
 
 def _hopes(request: Request, tiling: Tiling) -> bool:
-    """An item's first and last steps never do. Memory bounds decoding, and products wide heads."""
+    """It needs many steps to pay. Memory bounds decoding, and products the widest heads."""
     spec, features = request.spec, request.features
     is_long = request.sizes.key_length > 4 * tiling.tile_kv
-    is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
+    is_suited = is_long and tiling.tile_q > 64 and request.widest <= 192
     is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)
     has_options = features.count > 0 or spec.returns_max_logit
     is_full = bool(spec.mask_functions) or (has_options and spec.keeps_remainder)

@@ -73,7 +73,8 @@ def _last_waves(call: GpuCall) -> int:
         return 24
     if kinds and Blocks not in kinds:
         return 4
-    return 0 if call.request.is_even else 1 if call.request.widest > 192 else 2
+    widest = call.request.widest
+    return 0 if call.request.is_even else 1 if widest > 192 else 2 if widest > 32 else 4
 
 
 def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = None) -> Config:
