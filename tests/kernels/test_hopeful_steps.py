@@ -1,12 +1,11 @@
 """Scores that jump, in the forward's steps that do not look for a larger maximum first."""
 
-from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from accuracy import assert_accurate, make_step, options_of
+from accuracy import assert_accurate, assert_same_bits, make_step, options_of
 from compiling import quick_jit
 from kernel_choice import lowered_marks
 from reference import random_array, random_problem
@@ -49,6 +48,7 @@ CASES = {
     "tiles_of_160_channels": partial(jumping, 160),
     "window": partial(jumping, 128, local_window_size=(900, 0), query_offset="end"),
     "documents": partial(jumping, 128, segment_ids=DOCUMENTS),
+    "documents_of_three_groups": partial(jumping, 64, segment_ids=DOCUMENTS),
     "lengths": partial(jumping, 128, query_seq_lengths=np.int32([340])),
     "cap": partial(jumping, 128, logits_soft_cap=1000.0),
     "slopes": partial(jumping, 128, alibi_slopes=np.full(len(JUMPS), 0.1, np.float32)),
@@ -63,17 +63,12 @@ def test_each_case_hopes(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_training(name):
-    assert_accurate(CASES[name]())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
-def test_inference(name):
-    problem = replace(CASES[name](), d_residual=None)
-    attend = quick_jit(partial(jaxflash.dot_product_attention, **options_of(problem)))
-    output = attend(problem.query, problem.key, problem.value)
-    assert_accurate(problem, {"output": jax.device_get(output)})
+def test_results_are_accurate_and_the_same_without_a_gradient(name):
+    problem = CASES[name]()
+    options = options_of(problem) | dict(return_residual=False)
+    attend = quick_jit(partial(jaxflash.dot_product_attention, **options))
+    output = jax.device_get(attend(problem.query, problem.key, problem.value))
+    assert_same_bits(output, assert_accurate(problem)["output"])
 
 
 @pytest.mark.gpu

@@ -176,6 +176,7 @@ SERVING = [
     ("sm_90", (576, 512), 16, "drafts+latent+int8_cache"),
     ("sm_86", (576, 512), 1, "decoding+latent+scaled_cache+cap"),
     ("sm_90", (128, 128), 16, "int8_cache"),
+    ("sm_90", (16, 16), 16, "decoding"),
 ]
 
 

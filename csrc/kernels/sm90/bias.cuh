@@ -71,8 +71,8 @@ struct BiasStage<MatrixBias<T>, kQueries, kKeys> {
  private:
   template <bool kTransposed, int kCols>
   JF_INLINE PackedFragment<T, kCols> read_matrices(TilePlace first) const {
-    // The backward has no register to keep an address in.
-    const int lane = kTransposed ? fresh_lane_index() : lane_index();
+    // Neither the backward nor four groups have a register to keep an address in.
+    const int lane = kTransposed || kQueries > 192 ? fresh_lane_index() : lane_index();
     const int down = lane / 8 % 2, across = lane / 16;
     PackedFragment<T, kCols> bias;
     JF_UNROLL for (int n = 0; n < kCols / 16; ++n) {

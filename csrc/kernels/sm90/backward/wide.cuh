@@ -1,4 +1,5 @@
-// The backward step for heads so wide that one group cannot hold 64 keys' dk and dv.
+// The backward step for heads so wide that one group cannot hold 64 keys' dk and dv, in calls that
+// relay.cuh does not take.
 //
 // Each group computes the scores of half the keys:
 //   scores = q k^T            d_probs = d_out v^T

@@ -17,7 +17,9 @@ struct ForwardGroup {
   // Warps past a length skip the softmax too where it is long. Otherwise the branch costs more.
   static constexpr bool kSkipsCleared =
       Config::kClearsPadding && (Config::Bias::kIsPresent || Config::kHasDropout);
-  static constexpr bool kSkipsTiles = requires { requires !Config::kRunsOn && kTileKv < 128; };
+  // Beside hopeful steps, that would make the bits depend on kRunsOn.
+  static constexpr bool kSkipsTiles =
+      requires { requires !Config::kRunsOn && !Config::kHopes && kTileKv < 128; };
 
   using Fine = FineSums<Config, kChannels>;
 

@@ -17,7 +17,7 @@ struct HopefulSteps {
   using Exponent = typename decltype(Group::softmax)::Exponent;
   using TileScorer = Scorer<Config, false, Config::kTileKv>;
   // Of each thread's, found while the product with the values still runs.
-  static constexpr int kEarlyWeights = Group::kChannels > 96 ? Config::kTileKv / 4 : 0;
+  static constexpr int kEarlyWeights = Group::kChannels > 96 ? Config::kTileKv * 3 / 16 : 0;
   static constexpr int kSinkKeys = 16;
 
   Consumer& consumer;

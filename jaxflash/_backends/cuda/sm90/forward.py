@@ -1,4 +1,7 @@
-"""Hopper's forward in 16-bit products, for prefill and decoding."""
+"""Hopper's forward in 16-bit products, for prefill and decoding.
+
+The output has the same bits with and without a remainder, so neither tiles nor kHopes depend on it.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -52,7 +55,7 @@ def _suits(request: Request) -> bool:
 def _keys_of_three_groups(request: Request) -> int:
     if request.widest <= 64:
         return 128
-    if request.widest > 80 and request.spec.keeps_remainder:
+    if request.widest > 80:
         return 96
     return min(96, 112, key=lambda n: ceil_div(request.sizes.key_length, n) * (n + _STEP_KEYS))
 
@@ -82,7 +85,7 @@ def _tiles(request: Request) -> tuple[int, int]:
         return 128, 64
     is_short_band = request.spec.is_banded and sizes.key_length <= _SHORT_BAND
     if widest <= 192:
-        return 128, 96 if is_short_band else 112
+        return 128, 96 if is_short_band and widest > 160 else 112
     return 128, 64 if features.drops_in_block or is_short_band else 80
 
 
@@ -117,36 +120,33 @@ def _stages(request: Request) -> list[Stages]:
     ]
 
 
-def _trims_first_tile(request: Request, tile_kv: int) -> bool:
+def _trims_first_tile(request: Request, tiling: Tiling) -> bool:
     """It pays where the softmax sets the speed, and some warps see few of that tile's keys."""
     spec, features = request.spec, request.features
-    is_cut = spec.is_banded or spec.is_ragged or request.sizes.key_length % tile_kv > 0
+    is_cut = spec.is_banded or spec.is_ragged or request.sizes.key_length % tiling.tile_kv > 0
     is_simple = features.count <= 1 and not (features.has_function or features.has_pattern)
     has_registers = features.terms == 1 and not request.settled_keys
-    return request.widest <= 96 and is_cut and is_simple and has_registers
+    is_serialised = tiling.tile_q == 64 and request.widest < 32  # by ptxas, with eight rows
+    return request.widest <= 96 and is_cut and is_simple and has_registers and not is_serialised
+
+
+def _hopes(request: Request, tiling: Tiling) -> bool:
+    """It needs many steps to pay. Memory bounds decoding, and products wide heads."""
+    features = request.features
+    is_long = request.sizes.key_length > 4 * tiling.tile_kv
+    is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
+    is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)
+    return is_suited and is_plain and not (request.spec.mask_functions and tiling.tile_q > 128)
 
 
 def _runs_on(request: Request, tiling: Tiling) -> bool:
     """Not if the next queries need the only stage, since they then load while the output is
-    written. Nor on short rows with a remainder, where a second copy of that code costs more than it
-    gains."""
+    written. With a remainder, a second copy of that code pays only on long rows."""
     if request.widest <= 96 or tiling.tile_q == 64 or request.features.count >= 3:
         return True
     if request.spec.keeps_remainder:
-        has_registers = request.widest <= 128 and not request.spec.returns_max_logit
-        return has_registers and _hopes(request, tiling)
+        return request.widest <= 128 and _hopes(request, tiling)
     return tiling.config.kQueryStages > 1
-
-
-def _hopes(request: Request, tiling: Tiling) -> bool:
-    """It needs many steps to pay. Memory bounds decoding, and products the widest heads."""
-    spec, features = request.spec, request.features
-    is_long = request.sizes.key_length > 4 * tiling.tile_kv
-    is_suited = is_long and tiling.tile_q > 64 and request.widest <= 192
-    is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)
-    has_options = features.count > 0 or spec.returns_max_logit
-    is_full = bool(spec.mask_functions) or (has_options and spec.keeps_remainder)
-    return is_suited and is_plain and not (is_full and tiling.tile_q > 128)
 
 
 def _clears_padding(request: Request, tiling: Tiling) -> bool:
@@ -169,7 +169,7 @@ def _plan(request: Request) -> ForwardPlan:
         tile_q, tile_kv = _tiles(request)
         tile_kv = _fitted_keys(request, tile_kv)
     tiling = stages.fit(request, _TEMPLATE, tile_q, tile_kv, _stages(request), resident=resident)
-    trims = _trims_first_tile(request, tiling.tile_kv)
+    trims = _trims_first_tile(request, tiling)
     config = Config(
         pipeline=tiling.config,
         kTrimsFirstTile=trims,
