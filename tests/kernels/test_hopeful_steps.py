@@ -16,12 +16,12 @@ QUERIES, KEYS = 576, 1100
 
 # Each head's keys that stand out, and by how much. Keys are walked from the last.
 JUMPS = [
-    {500: 6, 240: 13},  # within the slack of the sums, and then beyond it
+    {500: 9, 370: 18, 240: 27},  # within the slack of either dtype's sums, and then beyond
     {500: 200},  # overflows the exponential
     {500: 2000, 130: 2001},  # to scores that count as large
-    {0: 12},  # a sink among the first keys
-    {40: 12},  # and one past them
-    {640: 9, 512: 18, 384: 27, 128: 40},  # in one step after another
+    {0: 45},  # a sink among the first keys
+    {40: 30},  # and one past them
+    {640: 25, 512: 50, 384: 75, 128: 100},  # in one step after another
 ]
 
 
@@ -76,7 +76,7 @@ def test_results_are_accurate_and_the_same_without_a_gradient(name):
 def test_jumps_before_and_after_the_sums_settle(dim):
     """And in the very step in which they do, 4,096 keys after the first tile."""
     problem = jumping(dim, 512 + 4096 + 128)
-    problem.key[0, 3000, 3, 0] = 10 * np.sqrt(dim) / 8
+    problem.key[0, 3000, 3, 0] = 30 * np.sqrt(dim) / 8
     options = options_of(problem) | dict(num_splits=1)
     step, arguments = make_step(problem, options=options)
     assert_accurate(problem, jax.device_get(quick_jit(step)(arguments)))

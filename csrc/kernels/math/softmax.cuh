@@ -36,7 +36,12 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   // FP8 has few small numbers, so its probabilities are made 2^7 times as large. The slack keeps
   // them within FP8's range, or else within float16's.
   static constexpr int kLift = sizeof(Element) == 1 ? 7 : 0;
-  static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f, kSlackOfSums = 7.f;
+  static constexpr float kSlack = sizeof(Element) == 1 ? 1.25f : 5.f;
+  // For is_within_slack(), where failing costs more. bfloat16 has the range for any, but the
+  // largest weight is exact only if the maximum is its own.
+  static constexpr bool kIsHalf = kIsSame<Element, Float16>;
+  static constexpr float kSlackOfSums = kIsHalf ? 10.5f : 20.f,
+                         kMostSum = kIsHalf ? 0x1p15f : 0x1p28f;
 
   PerRow max = kLowest;  // a finite start keeps max - max at zero for a row that has seen no key
   PerRow sum = 0.f;      // of this thread's columns only, until finish()
@@ -100,8 +105,7 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   // Whether a maximum that may lag was near enough, by the sums that powers() gave for it.
   static JF_INLINE bool is_within_slack(PerRow sums) {
     static_assert(kLift == 0);
-    constexpr float kMost = 1024.f;  // under exp(kSlackOfSums)
-    return sums[0] <= kMost & sums[1] <= kMost;
+    return sums[0] <= kMostSum & sums[1] <= kMostSum;
   }
 
   // With kKeepsSlope, the result's slope is always that of `factor`, which then needs no register.
