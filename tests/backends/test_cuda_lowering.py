@@ -115,8 +115,9 @@ def sources(monkeypatch, **options):
     return found
 
 
-def test_sinks_need_no_kernels_of_their_own(monkeypatch):
-    assert sources(monkeypatch) == sources(monkeypatch, sinks=np.ones(4, np.float32)) != []
+def test_sinks_need_no_kernel_of_their_own_in_a_forward_that_writes_statistics(monkeypatch):
+    plain = sources(monkeypatch, return_residual=True)
+    assert plain == sources(monkeypatch, return_residual=True, sinks=np.ones(4, np.float32)) != []
 
 
 @pytest.mark.parametrize("portable", ["", "sm_90"])
