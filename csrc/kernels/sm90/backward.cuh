@@ -18,10 +18,10 @@
 //   bias        query warp            each consumer warp, after adding it
 //   d_out       query warp            each consumer warp, after the step's dv
 //   exchange    every consumer warp   each narrow one, after its dq, unless the order shows that
+//               or relaying group 0   group 1, once it has started dk
 //   granted     first turn warp       second turn warp, once every consumer warp has added
 //   fetched     first turn warp       each consumer warp, after reading the sums
-//   turns       each narrow group lets the other start its arithmetic, or a relaying one use the
-//               exchange
+//   turns       each narrow group lets the other start its arithmetic
 //   named ones  the first turn warp lets each narrow group start a step's dq
 #pragma once
 

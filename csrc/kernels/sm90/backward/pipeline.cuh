@@ -101,7 +101,11 @@ struct BackwardShared {
     v_ring.init(kBackwardWarps<Config>);
     q_ring.init(kBackwardWarps<Config> + Config::kFindsDq);
     d_out_ring.init(kBackwardWarps<Config>);
-    exchange_ring.init(kBackwardWarps<Config>, kBackwardWarps<Config>);
+    if constexpr (requires { Exchange::kGoesOneWay; }) {
+      exchange_ring.init(kGroupWarps, kGroupThreads);
+    } else {
+      exchange_ring.init(kBackwardWarps<Config>, kBackwardWarps<Config>);
+    }
     if (bias.kIsPresent) bias_ring.init(kBackwardWarps<Config>);
     if (Config::kFindsDq) turns.init(kBackwardWarps<Config>);
     work.init(kBackwardWarps<Config> + 1 + Config::kFindsDq);

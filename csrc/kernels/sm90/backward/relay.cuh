@@ -4,9 +4,8 @@
 //   group 0   scores^T = k q^T          dv += probs^T d_out
 //   group 1   d_probs^T = v d_out^T     dk += d_scores^T q
 //
-// Group 0 hands its weights to group 1 through shared memory, in float32, and they take turns at
-// that buffer. So each one's arithmetic runs under a product of the other, and the second products
-// have their left operands in registers.
+// Group 0 hands its weights to group 1 through shared memory, in float32. So each one's arithmetic
+// runs under a product of the other, and the second products have their left operands in registers.
 #pragma once
 
 #include "core/store.cuh"
@@ -16,6 +15,7 @@ namespace jaxflash::sm90 {
 
 template <class Config>
 struct RelayedWeights {
+  static constexpr bool kGoesOneWay = true;
   float4 fours[Config::kTileQ / 8][kGroupThreads];
 };
 
@@ -34,11 +34,10 @@ struct RelayGroup {
   RelayShared<Config>& shared;
   const int warp;
   const int warp_key = warp % kGroupWarps * 16;
-  const Turns<2> turns = {kGroup};
   u32 count = 0, key_use = 0;  // steps and key tiles before the present ones
   Fragment<kGroup == 0 ? Config::kValueDim : Config::kHeadDim> sums;
 
-  JF_INLINE void start() { turns.start(); }
+  JF_INLINE void start() {}
   JF_INLINE void clear() { sums.clear(); }
   JF_INLINE void end_item() {}
   JF_INLINE void finish() {}
@@ -76,7 +75,7 @@ struct RelayGroup {
   JF_INLINE void add_to_dv(Step& step, HeldTerms<kTileQ> terms) {
     Fragment<kTileQ> scores;
     terms.hold_offsets();
-    turns.wait();
+    Barrier& relayed_all = shared.exchange_ring.acquire(count);
     start_product<Config::kHeadDim, kOverwrite>(scores, shared.keys(key_use).summed_along_columns(),
                                                 shared.queries(count).summed_along_columns());
     step.prepare();
@@ -89,7 +88,7 @@ struct RelayGroup {
     step.gradient.pull_back_to_products(scores);
     JF_UNROLL for (int i = 0; i < scores.kSize; i += 4)
       relayed(i) = scores.four(i);
-    turns.pass();
+    relayed_all.arrive();
     start_product<kTileQ, kAdd>(sums, probs, shared.gradients(count).summed_along_rows());
     shared.q_ring.release(count);
     await_products<0>(sums, probs);
@@ -105,14 +104,14 @@ struct RelayGroup {
     await_products<0>(d_scores);
     release_keys(step);
     shared.d_out_ring.release(count);
-    turns.wait();
+    shared.exchange_ring.wait(count);
     JF_UNROLL for (int i = 0; i < weights.kSize; i += 4)
       weights.set_four(i, relayed(i));
     step.gradient.to_score_gradients(d_scores, weights, terms);
     Packed packed;
     packed.pack(d_scores);
     start_product<kTileQ, kAdd>(sums, packed, shared.queries(count).summed_along_rows());
-    turns.pass();
+    shared.exchange_ring.release(count);  // only now, so that the next scores follow this product
     await_products<0>(sums, packed);
     shared.q_ring.release(count);
   }
