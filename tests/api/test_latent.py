@@ -148,7 +148,7 @@ def test_two_blocks_share_the_keys_of_128_heads(backend):
     """Each brings half of every next tile into L2."""
     problem = ragged_problem([1] * 3, [700, 49, 0], 128, 576, key_heads=1, value_size=512)
     problem = replace(problem, value=problem.key[..., :512])
-    assert_accurate(problem, run_paged(problem, 16, False, value_pages=None, value_dim=512))
+    assert_accurate(problem, run_latent(problem, 16))
 
 
 def test_drafts_share_a_tile_among_many_heads(backend):

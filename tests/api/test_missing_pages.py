@@ -336,3 +336,13 @@ def test_what_no_token_needs_is_no_error(as_lists):
     write(as_lists, **table_with(99), start=29)
     write(as_lists, page_table=changed(TABLE, (1, 0), 99), start=16)
     write(as_lists, **table_with(-1))
+
+
+def test_a_page_that_is_missing_anywhere_in_a_long_table():
+    """Such rows are folded before they are summed."""
+    columns = 4096
+    table = np.tile(np.arange(columns, dtype=np.int32) % PAGES, (4, 1))
+    attend = attention(page_table=table, kv_lengths=np.int32([columns * PAGE_SIZE] * 4))
+    sound = attend()
+    for column in (0, 2100, columns - 1):
+        assert_spoiled(attend(page_table=changed(table, (2, column), -1)), sound, 2)

@@ -163,8 +163,8 @@ JF_INLINE void begin_products(Tiles&... read) {
 }
 JF_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// to (+)= left * right, summing over kDepth columns. Issuing an instruction stalls the warp until
-// earlier ones are nearly done, so what should run beside them goes into before(number, count).
+// to (+)= left * right, summing over kDepth columns. What should run between its instructions goes
+// into before(number, count).
 // With kDivides, a result's first 128 columns get an instruction of their own, as each instruction
 // must fit the registers that a thread has at launch.
 template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right,

@@ -63,6 +63,11 @@ class Request:
         return self.spec.reproducible and self.spec.page_size > 0
 
     @property
+    def writes_stats(self) -> bool:
+        """Whether a forward does. The largest logits are among them."""
+        return self.call.reads_stats or self.spec.returns_max_logit
+
+    @property
     def settled_keys(self) -> int:
         """After how many a forward settles its sums, or 0 for never; see fine_output.cuh."""
         is_long = self.sizes.key_length > _SETTLED_KEYS

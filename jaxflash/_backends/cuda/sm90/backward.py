@@ -45,11 +45,10 @@ def tiling(tile_q: int, tile_kv: int, config: Config) -> Tiling:
 
 
 def _fitted_queries(request: Request, most: int) -> int:
-    """The tile that pads a short sequence least. A step costs about as much as 24 more queries."""
+    """The tile that pads a short sequence least."""
     if request.features.count or request.spec.sequences > 1:
         return most
-    length = request.sizes.query_length
-    return min(range(most, 63, -16), key=lambda tile: ceil_div(length, tile) * (tile + 24))
+    return family.cheapest_tile(request.sizes.query_length, range(most, 63, -16))
 
 
 def _narrow_queries(request: Request) -> int:

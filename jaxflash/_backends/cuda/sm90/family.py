@@ -1,16 +1,24 @@
 """What Hopper's kernels have in common."""
 
+from collections.abc import Iterable
+
 from jaxflash._backends.cuda.device import RESERVED_BYTES
 from jaxflash._backends.cuda.plan.plans import Template
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.protocol import dtypes
+from jaxflash._values import ceil_div
 
 SHARED_BYTES = 227 * 1024
 ROOM = 224 * 1024  # for tiles; the rest holds barriers, work items and values for each row
 
 # Not "highest_precision": exact sums need an addition after every product.
 DTYPES = dtypes("bfloat16", "float16", "float32")
+
+
+def cheapest_tile(length: int, tiles: Iterable[int]) -> int:
+    """The first of those that cost least. A step costs about as much as 24 more tokens."""
+    return min(tiles, key=lambda tile: ceil_div(length, tile) * (tile + 24))
 
 
 def shared_bytes(resident: int) -> int:

@@ -20,7 +20,6 @@ _TEMPLATE = family.template("forward", "ForwardParams")
 _WIDEST_LATENT = 896  # of which 64 queries and the stages of 16 keys fill shared memory
 _MANY_ITEMS = 512
 _SHORT_BAND = 4096  # keys, up to which tiles that follow a diagonal closely beat larger ones
-_STEP_KEYS = 24  # whose scores take as long as the rest of a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +56,7 @@ def _keys_of_three_groups(request: Request) -> int:
         return 128
     if request.widest > 80:
         return 96
-    return min(96, 112, key=lambda n: ceil_div(request.sizes.key_length, n) * (n + _STEP_KEYS))
+    return family.cheapest_tile(request.sizes.key_length, (96, 112))
 
 
 def _tiles(request: Request) -> tuple[int, int]:

@@ -34,7 +34,7 @@ def allocate(call: GpuCall) -> Results:
     """Peaks are one more column of the stats."""
     query, sizes, has_peaks = call.operands.query, call.sizes, call.spec.returns_max_logit
     out, stats, remainder = call.tokens_like(query, sizes.value_dim), None, None
-    if call.request.call.reads_stats or has_peaks:
+    if call.request.writes_stats:
         stats = call.per_head(sizes.query_length, structs.stats_words(has_peaks))
     if call.spec.keeps_remainder:
         remainder = call.tokens_like(query, sizes.value_dim, remainders.DTYPE)

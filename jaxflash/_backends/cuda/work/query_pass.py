@@ -59,9 +59,8 @@ def _max_may_lag(call: GpuCall, finds_peaks: bool) -> bool:
 
 
 def _only_normalises(call: GpuCall) -> bool:
-    spec, has_sinks = call.spec, call.request.call.operands.sides.sinks is not None
-    writes_stats = call.request.call.reads_stats or spec.returns_max_logit
-    return not (writes_stats or has_sinks or spec.keeps_remainder)
+    has_sinks = call.request.call.operands.sides.sinks is not None
+    return not (call.request.writes_stats or has_sinks or call.spec.keeps_remainder)
 
 
 def _last_waves(call: GpuCall) -> int:
