@@ -1,11 +1,17 @@
-"""The counter from which persistent blocks claim work; see zero_counter.cuh."""
+"""The counter from which persistent blocks claim work. Each function gives its address, or 0.
+
+A small kernel that runs first anyway zeroes it, which saves a launch: classify.cuh, split_keys.cuh
+or backward_prepare.cuh.
+"""
 
 from dataclasses import dataclass
 
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.launch_list import Op, Value, apply
+from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.plans import Tiling
+from jaxflash._backends.cuda.work import tile_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +20,7 @@ class Config:
 
 
 def zeroed(call: GpuCall, tiling: Tiling) -> Value:
-    """Its address."""
+    """By a launch of its own; see zero_counter.cuh."""
     if not tiling.template.is_persistent:
         return 0
     counter = call.words().address
@@ -30,3 +36,18 @@ def zeroed_if_read(call: GpuCall, tiling: Tiling, blocks: Value, items: Value) -
     counter = call.words()
     call.launches.zero(counter, apply(Op.LESS, blocks, items))
     return counter.address
+
+
+def for_query_tiles(
+    call: GpuCall, tiling: Tiling, blocks: Value, items: Value, query_shift: int
+) -> Value:
+    """Zeroed in the cheapest way, for a kernel that does not split its keys."""
+    if tiling.template.is_persistent and tile_table.is_needed(call, tiling):
+        counter = call.words().address
+        tile_table.classify(call, tiling, query_shift=query_shift, counter=counter)
+        return counter
+    if decoding.has_fixed_order(call.request, tiling):
+        return 0
+    if decoding.waves(call.request, tiling) > 1:
+        return zeroed(call, tiling)
+    return zeroed_if_read(call, tiling, blocks, items)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.configs import Elements
-from jaxflash._backends.cuda.launch.launch_list import Int32, Params, Value
+from jaxflash._backends.cuda.launch.launch_list import Int32, Params
 from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.plans import Tiling
 from jaxflash._backends.cuda.work import counters, tile_table
@@ -111,29 +111,18 @@ def launch(
     query_shift: int = 0,
     pieces: Pieces | None = None,
 ) -> None:
-    counter: Value
-    dirty_counter: Value = 0
     if pieces:
         blocks, counter = pieces.blocks, pieces.work_counter
     else:
         slots = call.slots(call.sizes.query_length, tiling.tile_queries)
         items = call.runs_of_examples(tiling) * call.packs(tiling) * slots
         blocks = call.grid(tiling, items)
-        counter = 0
-        if tiling.template.is_persistent and tile_table.is_needed(call, tiling):
-            counter = dirty_counter = call.words().address
-        elif not decoding.has_fixed_order(call.request, tiling):
-            if decoding.waves(call.request, tiling) > 1:
-                counter = counters.zeroed(call, tiling)
-            else:
-                counter = counters.zeroed_if_read(call, tiling, blocks, items)
+        counter = counters.for_query_tiles(call, tiling, blocks, items, query_shift)
     params: Params = dict(
         **call.inputs(tiling),
         **own_params,
         work_counter=counter,
-        by_queries=tile_table.classify(
-            call, tiling, query_shift=query_shift, counter=dirty_counter
-        ),
+        by_queries=tile_table.classify(call, tiling, query_shift=query_shift),
         query_shift=Int32(query_shift),
         last_waves=Int32(_last_waves(call)),
         problem=call.problem(),
