@@ -140,7 +140,9 @@ class GpuCall:
         head, row = (outer, inner) if self.spec.layout.heads_first else (inner, outer)
         return whole.size(-3, -2, -1), head, row
 
-    def tensor(self, buffer: Buffer, in_columns: bool = False) -> Params:
+    def tensor(self, buffer: Buffer | None, in_columns: bool = False) -> Params | Unset:
+        if buffer is None:
+            return UNSET_TENSOR
         batch, head, row = (
             _in_columns(buffer, x) if in_columns else x for x in self.strides(buffer)
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
+from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.launch.launch_list import Params, address_or_null
 from jaxflash._backends.cuda.plan.plans import BackwardPlan, Tiling
@@ -131,7 +131,7 @@ def _launch(call: GpuCall, plan: Plan) -> Gradients:
         stats_tangent=address_or_null(moved_outcome.stats),
         d_lse=address_or_null(call.outcome.d_lse),
         d_lse_tangent=address_or_null(moved_outcome.d_lse),
-        **{name: call.tensor(x) if x else UNSET_TENSOR for name, x in rows.items()},
+        **{name: call.tensor(x) for name, x in rows.items()},
         **done.dq_params(call),
         bias_sums=call.side(found.bias),
     )

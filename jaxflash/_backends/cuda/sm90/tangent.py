@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
+from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.launch.launch_list import Params
 from jaxflash._backends.cuda.plan.plans import Tiling
@@ -36,7 +36,7 @@ def _launch(call: GpuCall, tiling: Tiling) -> Results | tuple[Results, Results]:
     params: Params = dict(
         stats=own.stats.address,
         sink_tangents=call.side_or_null(call.tangents[0].sides.sinks),
-        out=call.tensor(own.out) if own.out else UNSET_TENSOR,
+        out=call.tensor(own.out),
         out_tangent=call.tensor(moved.out),
         stats_tangent=moved.stats.address,
     )

@@ -44,7 +44,7 @@ def allocate(call: GpuCall) -> Results:
 def result_params(call: GpuCall, results: Results) -> Params:
     return dict(
         out=call.tensor(results.out),
-        remainder=call.tensor(results.remainder) if results.remainder else UNSET_TENSOR,
+        remainder=call.tensor(results.remainder),
         stats=address_or_null(results.stats),
     )
 
@@ -57,7 +57,7 @@ def cache_params(call: GpuCall) -> Params:
             name: call.tensor(x, in_columns=True) if call.spec.page_size else UNSET_TENSOR
             for name, x in caches
         },
-        **{name: call.tensor(x) if x else UNSET_TENSOR for name, x in scales},
+        **{name: call.tensor(x) for name, x in scales},
     }
 
 

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from jaxflash._backends.cuda.jit import source, structs
 from jaxflash._backends.cuda.launch import configs
-from jaxflash._backends.cuda.launch.call import UNSET_TENSOR, GpuCall
+from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.configs import Elements
 from jaxflash._backends.cuda.launch.launch_list import Buffer, Params, Unset, address_or_null
 from jaxflash._backends.cuda.plan.plans import BackwardPlan
@@ -63,7 +63,7 @@ def launch(
     }
     params: Params = dict(
         out=call.tensor(outcome.out),
-        remainder=call.tensor(outcome.remainder) if outcome.remainder else UNSET_TENSOR,
+        remainder=call.tensor(outcome.remainder),
         d_out=call.tensor(outcome.d_out),
         stats=outcome.stats.address,
         d_lse=address_or_null(outcome.d_lse),
