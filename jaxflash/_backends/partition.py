@@ -31,6 +31,10 @@ class Partition(NamedTuple):
         parts = min(math.prod(groups), devices)
         return cls(parts, groups) if parts > 1 else cls()
 
+    @property
+    def head_groups(self) -> int:
+        return self.groups[-1] if self.groups else 1
+
 
 def with_simple_sharing(call: Call) -> Call:
     batch_shape = call.sizes.batch_shape

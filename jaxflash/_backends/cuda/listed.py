@@ -85,7 +85,7 @@ def _with_heads_as_rows(dense: Run, call: Call, devices: int) -> Gradients:
     """For examples of one query. A backward's tile has rows of only one head."""
     (query, key, value, sides), outcome = call.operands, call.outcome
     assert outcome
-    heads = max([call.sizes.kv_heads, *Partition.of(call, devices).groups[-1:]])
+    heads = max(call.sizes.kv_heads, Partition.of(call, devices).head_groups)
     rows = call.sizes.heads // heads
 
     def of_tokens(x: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ _MANY_QUERIES = 512  # which fill a GPU without split-KV
 def suits(call: Call, devices: int) -> bool:
     """To read one head of a cache, it takes the heads for tokens, which XLA could not shard."""
     heads = call.operands.sides.lists.shape[-3]
-    is_whole = Partition.of(call, devices).groups[-1:] in ((), (1,))
+    is_whole = Partition.of(call, devices).head_groups == 1
     fits = call.sizes.key_length * heads < 2**30
     return not call.spec.page_size or heads == 1 or (is_whole and fits)
 
@@ -63,7 +63,7 @@ def forward(run: Run, unique: Unique, call: Call, devices: int) -> Results:
 def _count_parts(call: Call, devices: int) -> int:
     """XLA may shard the query heads of a single key head only if each part has its own copy."""
     if call.sizes.kv_heads == 1 and not call.spec.page_size:
-        return max([1, *Partition.of(call, devices).groups[-1:]])
+        return Partition.of(call, devices).head_groups
     return call.operands.sides.lists.shape[-3]
 
 

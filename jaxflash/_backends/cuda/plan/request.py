@@ -50,7 +50,7 @@ class Request:
     @property
     def group(self) -> int:
         """Query heads that share keys on one device. Those of a single key head may be sharded."""
-        return self.sizes.heads // max([self.sizes.kv_heads, *self.partition.groups[-1:]])
+        return self.sizes.heads // max(self.sizes.kv_heads, self.partition.head_groups)
 
     @property
     def is_even(self) -> bool:

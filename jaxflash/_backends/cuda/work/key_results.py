@@ -1,6 +1,5 @@
 """The results of a backward that keeps a tile of keys, and what it hands on to later kernels."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -71,7 +70,7 @@ def token_gradients(call: GpuCall, has_sums: bool = False) -> Gradients:
     if call.spec.fused_kv_heads:
         dq, dk, dv = dq.split_heads(fused.head_counts(dq, call.spec))
         return Gradients(dq, dk, dv)
-    is_shared = sizes.kv_heads < math.prod(call.request.partition.groups[-1:])
+    is_shared = sizes.kv_heads < call.request.partition.head_groups
     like = partial(call.tokens_like, dtype=np.float32 if has_sums and is_shared else None)
     return Gradients(dq, like(key, sizes.head_dim), like(value, sizes.value_dim))
 
