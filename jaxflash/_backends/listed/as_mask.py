@@ -24,7 +24,7 @@ def bytes_for_each_query(call: Call) -> int:
 
 
 def run_pass(run: Run, unique: Unique, call: Call, devices: int) -> Any:
-    own = parts.apart(call, call.operands.sides.lists.shape[-3])
+    own = parts.apart(call)
     queries = Queries.of(own)
     found = run(_masked(latent.with_own_values(own), queries.blocks(own, unique)), devices)
     if isinstance(found, Results):

@@ -26,7 +26,7 @@ _CHUNK_ELEMENTS = 2**25  # of copied keys and values
 
 
 def forward(run: Run, unique: Unique, call: Call, devices: int) -> Results:
-    own = parts.apart(call, call.operands.sides.lists.shape[-3])
+    own = parts.apart(call)
     if not call.spec.page_size:  # a gradient sums over the copies in their source's dtype
         key, value = jax.tree.map(lambda x: x.astype(accumulator_dtype(x.dtype)), own.operands[1:3])
         own = replace(own, operands=own.operands._replace(key=key, value=value))
@@ -41,7 +41,7 @@ def forward(run: Run, unique: Unique, call: Call, devices: int) -> Results:
 
 
 def backward(run: Run, unique: Unique, call: Call, devices: int) -> Gradients:
-    own = parts.apart(call, call.operands.sides.lists.shape[-3])
+    own = parts.apart(call)
     assert own.outcome
     query, *cache, _ = own.operands
     wide, in_order = accumulator_dtype(query.dtype), call.spec.reproducible

@@ -11,8 +11,12 @@ from jaxflash._spec.call import Call
 from jaxflash._spec.operands import Gradients, Operands, Results
 
 
-def apart(call: Call, parts: int) -> Call:
-    """What all the heads share has size 1 along the new axis, which is the last."""
+def apart(call: Call, parts: int = 0) -> Call:
+    """What all the heads share has size 1 along the new axis, which is the last.
+
+    By default there is a part for each of a query's lists.
+    """
+    parts = parts or call.operands.sides.lists.shape[-3]
 
     def split(tree: Any, head_axis: int, own_axes: int = 3) -> Any:
         return jax.tree.map(partial(_split, parts, head_axis, own_axes), tree)

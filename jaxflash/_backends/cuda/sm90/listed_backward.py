@@ -63,7 +63,7 @@ def _suits(request: Request) -> bool:
 def _prepare(call: Call, unique: Unique) -> Call:
     """The lists then hold all of the mask."""
     assert call.outcome
-    own, (*arrays, sides) = parts.apart(call, call.operands.sides.lists.shape[-3]), call.operands
+    own, (*arrays, sides) = parts.apart(call), call.operands
     keys = Queries.of(own).blocks(own, unique, 1)[..., None, :, :, :]
     sides = Sides(
         sides.scale, sides.sequences, sinks=sides.sinks, lists=Lists(keys, lists.count(keys))

@@ -60,7 +60,7 @@ def _window(request: Request, heads: int) -> int:
 
 
 def _pairs(call: Call, unique: Unique, window: int) -> jax.Array:
-    own = parts.apart(call, call.operands.sides.lists.shape[-3])
+    own = parts.apart(call)
     blocks = Queries.of(own).blocks(own, unique, _TILE)
     *batch, queries, _ = blocks.shape
     widths = [(0, 0)] * len(batch) + [(0, -queries % window), (0, 0)]
