@@ -28,7 +28,6 @@ from jaxflash._spec.passes import (
     TANGENT,
     Pass,
 )
-from jaxflash._values import ceil_div
 
 _MAX_TILES = 2**31 - 1
 MAX_HEAD_DIM = 1024
@@ -55,7 +54,7 @@ def _request(call: Call, devices: int) -> Request:
                 '`implementation="xla"`.'
             )
     longest = max(sizes.query_length, 0 if spec.page_size else sizes.key_length)
-    tiles = sizes.batch * sizes.heads * (ceil_div(longest, 16) + spec.sequences - 1)
+    tiles = sizes.batch * sizes.heads * request.slots(longest, 16)
     if tiles > _MAX_TILES:
         raise ValueError(
             f"`query` of shape {query.shape} and `key` of shape {key.shape} make {tiles} pieces "

@@ -32,7 +32,6 @@ from jaxflash._spec.dtypes import output_dtype
 from jaxflash._spec.layout import Sizes
 from jaxflash._spec.operands import Operands, Outcome, Wanted
 from jaxflash._spec.spec import Spec
-from jaxflash._values import ceil_div
 
 UNSET_SIDE, UNSET_TENSOR = Unset(structs.size("Side")), Unset(structs.size("Tensor"))
 _UNSET_MAP = Unset(structs.size("TensorMap"), 64)
@@ -128,10 +127,6 @@ class GpuCall:
         if not tiling.template.is_persistent:
             return items
         return launch_list.persistent_grid(items, self.spec.spare_multiprocessors, tiling.resident)
-
-    def slots(self, length: int, tile: int) -> int:
-        """See slots.cuh."""
-        return ceil_div(length, tile) + self.spec.sequences - 1
 
     def strides(self, buffer: Buffer) -> tuple[Expression, Expression, Expression]:
         """Of batch, heads and length, in elements."""

@@ -87,6 +87,10 @@ class Request:
         """How many a plan counts on."""
         return self.card.multiprocessors - self.spare_for(tiling)
 
+    def slots(self, length: int, tile: int) -> int:
+        """See slots.cuh."""
+        return ceil_div(length, tile) + self.spec.sequences - 1
+
     def row_bytes(self, *channels: int) -> int:
         """Of these operands in shared memory, where each term is padded to panels of 64."""
         return sum(128 * self.features.terms * ceil_div(count, 64) for count in channels)

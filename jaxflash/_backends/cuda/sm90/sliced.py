@@ -51,7 +51,7 @@ def plane_bytes(request: Request, tile_kv: int) -> int:
 
 
 def _all_slots(request: Request) -> int:
-    return ceil_div(request.sizes.query_length, ROWS) + request.spec.sequences - 1
+    return request.slots(request.sizes.query_length, ROWS)
 
 
 def _evenly(count: int, most: int) -> int:

@@ -88,7 +88,7 @@ def launch_main(call: GpuCall, plan: BackwardPlan, done: KeyPass) -> None:
         kKeepsPartsApart=plan.parts_apart > 1,
         kFindsDq=plan.finds_dq,
     )
-    key_slots = call.slots(call.sizes.key_length, tiling.tile_kv)
+    key_slots = call.request.slots(call.sizes.key_length, tiling.tile_kv)
     items = call.batch * call.heads(call.operands.key) * (plan.splits.parts * key_slots)
     kernel = configs.attention_kernel(call, tiling, config, wanted.arrays)
     call.launches.launch(kernel, call.grid(tiling, items), params(call, plan, done))

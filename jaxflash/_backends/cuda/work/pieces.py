@@ -85,7 +85,7 @@ class Pieces:
     def listed(cls, call: GpuCall, tiling: Tiling, splits: KeySplits) -> "Pieces":
         """Launches the kernel that lists them, if they need a list."""
         sizes, sequences = call.sizes, call.spec.sequences
-        slots = call.slots(sizes.query_length, tiling.tile_queries)
+        slots = call.request.slots(sizes.query_length, tiling.tile_queries)
         most_queries = min(splits.most_queries, sizes.query_length)
         queries = min(most_queries, tiling.tile_queries)
         split_slots = min(slots, sequences * ceil_div(most_queries, tiling.tile_queries))

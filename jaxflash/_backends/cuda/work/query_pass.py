@@ -114,7 +114,7 @@ def launch(
     if pieces:
         blocks, counter = pieces.blocks, pieces.work_counter
     else:
-        slots = call.slots(call.sizes.query_length, tiling.tile_queries)
+        slots = call.request.slots(call.sizes.query_length, tiling.tile_queries)
         items = call.runs_of_examples(tiling) * call.packs(tiling) * slots
         blocks = call.grid(tiling, items)
         counter = counters.for_query_tiles(call, tiling, blocks, items, query_shift)

@@ -21,7 +21,7 @@ class Config:
 def launch(call: GpuCall, plan: BackwardPlan) -> Expression:
     """Gives the list's address. The kernel before it must not be the tile table's."""
     tiling = plan.tiling
-    slots = min(call.slots(call.sizes.key_length, tiling.tile_kv), structs.MOST_RANKED)
+    slots = min(call.request.slots(call.sizes.key_length, tiling.tile_kv), structs.MOST_RANKED)
     ranked = call.per_head(slots, structs.words("WorkItem") * plan.splits.query_splits).address
     config = Config(
         kTileQ=tiling.tile_q,

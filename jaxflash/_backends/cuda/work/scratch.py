@@ -39,7 +39,7 @@ class Scratch:
     @classmethod
     def of(cls, call: GpuCall, plan: BackwardPlan) -> "Scratch":
         sizes, rows = call.sizes, plan.tiling.tile_q
-        slots = call.slots(sizes.query_length, rows)
+        slots = call.request.slots(sizes.query_length, rows)
         layout = ScratchLayout(
             kSlotRows=rows,
             kTermFloats=6 * rows + 8 if call.tangents else 3 * rows + 4,

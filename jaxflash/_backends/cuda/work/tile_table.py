@@ -78,7 +78,7 @@ def _fill(
     is_shared = all(math.prod(x.shape[:-4]) == 1 for x in read)
     batch_shape = (1,) * len(sizes.batch_shape) if is_shared else sizes.batch_shape
     heads = sizes.heads if call.features.has_head_patterns else 1
-    shape = *batch_shape, 1, heads, call.slots(*lines), ceil_div(length, 32 * tile)
+    shape = *batch_shape, 1, heads, call.request.slots(*lines), ceil_div(length, 32 * tile)
     if math.prod(shape) > _MOST_WORDS:
         raise ValueError(
             f"`mask` or `segment_ids` makes {32 * math.prod(shape)} tiles over the examples and "
