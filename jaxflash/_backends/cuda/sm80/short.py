@@ -4,6 +4,7 @@ from jaxflash._backends.cuda.device import RESERVED_BYTES
 from jaxflash._backends.cuda.plan.plans import Template
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
+from jaxflash._backends.cuda.sm80 import family
 from jaxflash._backends.cuda.work import forward_pass
 from jaxflash._values import ceil_div
 
@@ -17,9 +18,7 @@ _MOST_BLOCKS = 16  # that every card takes
 
 
 def template(name: str, params_type: str) -> Template:
-    return Template(
-        f"sm80/{name}", f"sm80::{params_type}", is_persistent=False, uses_tma=False, has_table=False
-    )
+    return family.template(name, params_type)._replace(has_table=False)
 
 
 def padded(count: int) -> int:
