@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxflash import _values
-from jaxflash._api import batch_axes, checks
+from jaxflash._api import batch_axes, checks, quantizing
 from jaxflash._api import low_precision as _low_precision
 from jaxflash._api import options as _options
 from jaxflash._api.call import call, for_derivatives_of, wanted
@@ -83,6 +83,7 @@ def qkv_attention(
     options = dict(locals())
     del options["qkv"]
     checks.check_layout(layout)
+    quantizing.refuse("`qkv_attention` takes no FP8", qkv=qkv)
     checks.check_dtype("qkv", qkv, allows_fp8=False)
     options["num_kv_heads"] = _check_heads(qkv, num_kv_heads, layout)
     sizes = _sizes(qkv, options["num_kv_heads"], layout)

@@ -48,6 +48,10 @@ def flax(**arguments):
     return trace_call(jaxflash.flax.attention_fn, DENSE | arguments)
 
 
+def fused(**arguments):
+    return trace_call(jaxflash.qkv_attention, arguments)
+
+
 def scaled(*shape, dtype=FP8):
     return Quantized(np.zeros((2, 9, 3, 16), dtype), np.ones(shape, np.float32))
 
@@ -121,6 +125,7 @@ WRONG_TYPES = {
     "ring": (ring, {}, "`query`", "float8_e4m3fn", "astype"),
     "quantized_ring": (ring, {"key": scaled(3, 1)}, "`key` is a `Quantized`", "made from"),
     "quantized_flax": (flax, {"key": scaled(3, 1)}, "`key` is a `Quantized`", "made from"),
+    "quantized_qkv": (fused, {"qkv": scaled(3, 1)}, "`qkv` is a `Quantized`", "made from"),
     "quantized_tokens": (write, {"new": scaled(3, 1)}, "`new` is a `Quantized`", "made from"),
     "quantized_twice": (quantize, {"x": scaled(3, 1)}, "`x` is a `Quantized`", "made from"),
     "two_layers": (write, STACKED | {"layer": integers(2)}, "`layer`", "(2,)", "Pass an int"),
