@@ -58,7 +58,7 @@ def check_padded(
         except ValueError:
             raise ValueError(
                 f"`{name}` has shape {x.shape} and `query` has shape {query.shape}, but the batch "
-                f"axes of query, key and value must be equal or have size 1. {remedy}"
+                f"axes of all operands must be equal or have size 1. {remedy}"
             ) from None
     sizes = _check_shapes(Layout[layout], remedy, operands, compared=slice(-3, -1))
     return sizes._replace(batch_shape=batch)
@@ -183,7 +183,7 @@ def _check_dtypes(operands: dict[str, Any], allows_fp8: bool) -> None:
         check_dtype(name, x, allows_fp8)
     # Without jax_enable_x64, a float64 NumPy array stands for float32.
     dtypes = {name: jax.dtypes.canonicalize_dtype(x.dtype) for name, x in operands.items()}
-    (_, query), (key_name, key), (value_name, value) = dtypes.items()
+    (_, query), (key_name, key), (_, value) = dtypes.items()
     if key != value:
         _refuse_unlike_keys_and_values(dtypes)
     if key in EIGHT_BITS and query == np.float64:
@@ -195,8 +195,8 @@ def _check_dtypes(operands: dict[str, Any], allows_fp8: bool) -> None:
         # A cast would drop the scale of a quantized query.
         remedy = "Pass it unquantized, as" if query == FP8 else "Cast it with"
         raise TypeError(
-            f"`query` has dtype {query}, but must have that of `{key_name}` and `{value_name}`, "
-            f"{key}. {remedy} `query.astype({key_name}.dtype)`."
+            f"`query` has dtype {query}, but must have that of `{key_name}`, {key}. {remedy} "
+            f"`query.astype({key_name}.dtype)`."
         )
 
 

@@ -58,6 +58,21 @@ def test_a_cache_of_the_wrong_dtype_is_to_be_allocated_anew(backend, changes):
         paged(**changes)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jaxflash.attention_weights(np.float32(X), X),
+        lambda: jaxflash.attention_weights(X.repeat(2, 0), X),
+        lambda: jaxflash.top_keys(np.float32(X), X, X[..., 0], 2),
+        lambda: paged(np.float32(X), value_pages=None, value_dim=8),
+    ],
+)
+def test_a_call_without_values_is_not_told_of_them(call):
+    with pytest.raises((TypeError, ValueError), match="`query` has") as caught:
+        call()
+    assert "value" not in str(caught.value)
+
+
 def flax(**options):
     return jaxflash.flax.attention_fn(X, X, X, **options)
 
