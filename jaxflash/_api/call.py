@@ -128,6 +128,12 @@ def assemble(
     return Operands(query, key, value, sides), spec
 
 
+def readable_bias(bias: jax.Array, wide: Any) -> jax.Array:
+    """The kernels read one of 16-bit floats in place. Any other gets the accumulator's dtype."""
+    is_read_as_it_is = bias.dtype in (jnp.float16, jnp.bfloat16) and wide == jnp.float32
+    return bias if is_read_as_it_is else bias.astype(wide)
+
+
 def _describe(
     arrays: list[jax.Array],
     queries: sequences.Axis,
@@ -160,8 +166,7 @@ def _score_sides(options: Options, spec: Spec, dtype: Any, examples: int, heads:
     if sinks is not None:  # (heads,), or (examples, heads or 1)
         sinks = with_rank(sinks.astype(wide), 2)[..., None, None]
     if bias is not None:
-        is_read_as_it_is = bias.dtype in (jnp.float16, jnp.bfloat16) and wide == jnp.float32
-        bias = with_rank(bias if is_read_as_it_is else bias.astype(wide), 4)
+        bias = with_rank(readable_bias(bias, wide), 4)
     if spec.dropout_rate:
         shape = (1, 1) if options.settings.dropout_broadcast else (examples, heads)
         seeds = jax.random.bits(options.dropout_rng, shape, jnp.uint32)[..., None, None]

@@ -1,4 +1,4 @@
-"""Checks query, key and value. Each error names the argument, its value and the remedy."""
+"""Checks operands, lengths and flags. Each error names the argument, its value and the remedy."""
 
 from typing import Any, NoReturn
 
@@ -103,10 +103,11 @@ def check_value_dim(value_dim: Any, head_dim: int, name: str, values: Any) -> No
 def check_lengths(batch: int, query_seq_lengths: Any, key_value_seq_lengths: Any) -> list[Any]:
     """Returns both as positions, or None for one that is not given."""
     given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
-    remedy = f"Pass an integer array of shape ({batch},)."
-    return [
-        None if x is None else check_integers(name, x, batch, remedy) for name, x in given.items()
-    ]
+    return [None if x is None else check_per_example(name, x, batch) for name, x in given.items()]
+
+
+def check_per_example(name: str, lengths: Any, batch: int) -> Any:
+    return check_integers(name, lengths, batch, f"Pass an integer array of shape ({batch},).")
 
 
 def check_offsets(name: str, given: Any, tokens: int) -> Any:

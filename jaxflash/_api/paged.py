@@ -172,9 +172,8 @@ def _check_lengths(batch: int, offsets: Any, query_seq_lengths: Any, kv_lengths:
             f"`query_seq_lengths` is {_values.describe(query_seq_lengths)}, but `cu_seqlens_q` "
             "gives the queries' lengths already. Leave it out."
         )
-    remedy = f"Pass an integer array of shape ({batch},)."
     of_queries, _ = checks.check_lengths(batch, query_seq_lengths, None)
-    return [of_queries, _values.check_integers("kv_lengths", kv_lengths, batch, remedy)]
+    return [of_queries, checks.check_per_example("kv_lengths", kv_lengths, batch)]
 
 
 def _among_new(mask: Any, query_length: int, is_packed: bool) -> _masks.Mask:

@@ -164,11 +164,7 @@ def _sides(options: Options, wide: Any) -> Sides:
     bias = None if options.bias is None else _values.with_rank(options.bias, 4)[:, None]
     if bias is not None:
         is_summed = 1 in bias.shape[-2:]
-        bias = (
-            bias
-            if bias.itemsize == 2 and wide.itemsize == 4 and not is_summed
-            else bias.astype(wide)
-        )
+        bias = bias.astype(wide) if is_summed else call.readable_bias(bias, wide)
     per_head = Sides(options.scale, None, slopes=options.slopes, sinks=options.sinks)
     sides = jax.tree.map(lambda x: x.astype(wide).reshape(1, 1, x.size, 1, 1), per_head)
     arrays = options.score_function.arrays if options.score_function else ()

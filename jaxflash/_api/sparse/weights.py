@@ -14,6 +14,7 @@ from jaxflash._api.sparse.sight import Sight
 from jaxflash._rules import as_one
 from jaxflash._spec.dtypes import accumulator_dtype
 from jaxflash._spec.layout import Sizes
+from jaxflash._spec.partial_softmax import finite_max, nonzero
 
 
 def sparse_weights(
@@ -150,11 +151,11 @@ def _softmax(scores: jax.Array, counts: jax.Array, sinks: jax.Array | None) -> j
     if sinks is not None:
         sinks = sinks.clip(max=jnp.finfo(sinks.dtype).max).reshape(1, 1, -1, 1)
         largest = jnp.maximum(largest, sinks)
-    largest = lax.stop_gradient(jnp.where(largest == -jnp.inf, 0, largest))
+    largest = lax.stop_gradient(finite_max(largest))
     terms = jnp.exp(scores - largest)
     total = terms.sum(-1, keepdims=True) + (0 if sinks is None else jnp.exp(sinks - largest))
     # A hidden weight's cotangent may be NaN, from the logarithm of 0.
-    return jnp.where(counts, terms / jnp.where(total == 0, 1, total), 0)
+    return jnp.where(counts, terms / nonzero(total), 0)
 
 
 def _shares(scores: jax.Array, counts: jax.Array, residual: jax.Array) -> jax.Array:
