@@ -51,7 +51,7 @@ def is_wide(x: Any) -> bool:
     return x.itemsize == 8 and not held.min <= int(x.min()) <= int(x.max()) <= held.max
 
 
-def as_array(x: Any, name: str = "list") -> Any:
+def as_array(x: Any, name: str) -> Any:
     """Turns a list or a number into an array, and leaves what is neither for a check to refuse.
 
     What is on the host stays there, with all its bits.

@@ -32,7 +32,7 @@ def attend(
     if not flax_decoding.has_own_position(options):
         step = flax_decoding.position(mask_object, mask, sizes)
     own = shared.join(from_layer | {"mask": mask_object}, {"mask": shared.as_layer_mask(mask)})
-    options = shared.join(own, {"forward_mode": True} | options) | {"step": step}
+    options = shared.join(own, options) | {"step": step}
 
     def run(function: Callable[..., Any], arrays: list[jax.Array]) -> Any:
         return batch_axes.over(partial(_at_step, function, sizes), arrays, options, sizes)
@@ -58,5 +58,5 @@ def _at_step(
 
 def _sow(module: Any, name: str, value: jax.Array) -> None:
     nnx = sys.modules.get("flax.nnx")
-    is_nnx = nnx is not None and isinstance(module, nnx.Module)
-    module.sow(nnx.Intermediate if nnx and is_nnx else "intermediates", name, value)
+    kind = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+    module.sow(kind, name, value)

@@ -198,7 +198,7 @@ def _transpose_backward_tangent(cotangents: Any, *leaves: Any, tree: Any) -> lis
 def _transpose_by_symmetry(call: Call, given: list[Any]) -> tuple[Operands, Outcome]:
     """The gradients' cotangents serve as the operands' tangents."""
     assert call.outcome
-    spec, (operands, outcome) = call.spec, (call.operands, call.outcome)
+    spec, operands, outcome = call.spec, call.operands, call.outcome
     dq, dk, dv, d_bias, *_ = primitives.result_tree(
         BACKWARD, Call(spec, *call.primals, call.wanted)
     ).unflatten(given)

@@ -71,7 +71,7 @@ def sparse_attention(
         "`sparse_attention` takes 8 bits only as `paged_attention` with `indices`",
         query=query,
         key=key,
-        value=key if value is None else value,
+        value=value,
     )
     arrays: list[Any] = [query, key, value]
     sizes = checks.check_padded("BTNH", query, key, key if value is None else value)

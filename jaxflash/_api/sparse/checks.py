@@ -24,7 +24,7 @@ def check_lists(indices: Any, block_size: Any, sizes: Sizes) -> tuple[Any, int]:
     """As for `sparse_attention`, but lists of no length stay so, since they shape the result."""
     rows = sizes.batch, sizes.query_length
     lists, block = _indices.check(indices, block_size, rows, sizes.kv_heads, sizes.key_length)
-    return lists[..., :0] if np.shape(as_array(indices))[-1] == 0 else lists, block
+    return lists[..., :0] if np.shape(as_array(indices, "indices"))[-1] == 0 else lists, block
 
 
 def check_rows(name: str, x: Any, sizes: Sizes) -> None:

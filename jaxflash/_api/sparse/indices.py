@@ -23,7 +23,7 @@ def check(
             f"`indices` is {describe(indices)}, but must be an array of integers. Pass the numbers "
             "of the keys that each query sees, with -1 for padding."
         )
-    shapes = {(*x, heads) for x in (rows, (1, *rows[1:])[-len(rows) :]) for heads in (1, kv_heads)}
+    shapes = {(*x, heads) for x in (rows, (1, *rows[1:])) for heads in (1, kv_heads)}
     if array.shape[:-1] not in shapes or array.shape[-3] != rows[-1]:
         raise ValueError(
             f"`indices` has shape {array.shape}, but must have "
