@@ -1,4 +1,4 @@
-"""Checks query, key and value. Each error names the argument, its value and the remedy."""
+"""Checks operands, lengths and flags. Each error names the argument, its value and the remedy."""
 
 from typing import Any, NoReturn
 
@@ -58,7 +58,7 @@ def check_padded(
         except ValueError:
             raise ValueError(
                 f"`{name}` has shape {x.shape} and `query` has shape {query.shape}, but the batch "
-                f"axes of query, key and value must be equal or have size 1. {remedy}"
+                f"axes of all operands must be equal or have size 1. {remedy}"
             ) from None
     sizes = _check_shapes(Layout[layout], remedy, operands, compared=slice(-3, -1))
     return sizes._replace(batch_shape=batch)
@@ -103,10 +103,11 @@ def check_value_dim(value_dim: Any, head_dim: int, name: str, values: Any) -> No
 def check_lengths(batch: int, query_seq_lengths: Any, key_value_seq_lengths: Any) -> list[Any]:
     """Returns both as positions, or None for one that is not given."""
     given = dict(query_seq_lengths=query_seq_lengths, key_value_seq_lengths=key_value_seq_lengths)
-    remedy = f"Pass an integer array of shape ({batch},)."
-    return [
-        None if x is None else check_integers(name, x, batch, remedy) for name, x in given.items()
-    ]
+    return [None if x is None else check_per_example(name, x, batch) for name, x in given.items()]
+
+
+def check_per_example(name: str, lengths: Any, batch: int) -> Any:
+    return check_integers(name, lengths, batch, f"Pass an integer array of shape ({batch},).")
 
 
 def check_offsets(name: str, given: Any, tokens: int) -> Any:
@@ -183,7 +184,7 @@ def _check_dtypes(operands: dict[str, Any], allows_fp8: bool) -> None:
         check_dtype(name, x, allows_fp8)
     # Without jax_enable_x64, a float64 NumPy array stands for float32.
     dtypes = {name: jax.dtypes.canonicalize_dtype(x.dtype) for name, x in operands.items()}
-    (_, query), (key_name, key), (value_name, value) = dtypes.items()
+    (_, query), (key_name, key), (_, value) = dtypes.items()
     if key != value:
         _refuse_unlike_keys_and_values(dtypes)
     if key in EIGHT_BITS and query == np.float64:
@@ -195,8 +196,8 @@ def _check_dtypes(operands: dict[str, Any], allows_fp8: bool) -> None:
         # A cast would drop the scale of a quantized query.
         remedy = "Pass it unquantized, as" if query == FP8 else "Cast it with"
         raise TypeError(
-            f"`query` has dtype {query}, but must have that of `{key_name}` and `{value_name}`, "
-            f"{key}. {remedy} `query.astype({key_name}.dtype)`."
+            f"`query` has dtype {query}, but must have that of `{key_name}`, {key}. {remedy} "
+            f"`query.astype({key_name}.dtype)`."
         )
 
 
