@@ -1,4 +1,4 @@
-"""The `backend` fixture, through which the same cases run on the CPU and on a GPU."""
+"""Settings and shared fixtures. With `backend`, the same cases run on the CPU and on a GPU."""
 
 import fcntl
 import functools
@@ -98,6 +98,27 @@ def on_cpu():
     """Keeps a test on the CPU even where there is a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Lowering for CUDA takes Hopper's kernels, whatever GPU there is."""
+    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """For CUDA programs that are never run."""
+    monkeypatch.setattr("jaxflash._backends.cuda.jit.build.cubin", lambda *_: b"")
+
+
+@pytest.fixture
+def fresh_traces():
+    """For a test that patches tracing or lowering, whose results JAX's caches would share."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from reference import random_problem
 
 import jaxflash
 from jaxflash._backends import registry
-from jaxflash._backends.cuda.jit import build
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -106,9 +105,10 @@ def test_asking_for_plain_jax_is_silent(warned):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the CUDA handler needs Linux")
-def test_one_export_has_kernels_only_for_the_platforms_that_have_them(monkeypatch, warned):
+def test_one_export_has_kernels_only_for_the_platforms_that_have_them(
+    monkeypatch, no_compiler, warned
+):
     monkeypatch.setenv("JAXFLASH_ARCH", "sm_80")
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")  # only the CPU's part is run
     targets = {"jaxflash_cpu_forward", "jaxflash_cpu_backward", "jaxflash_cuda_launch"}
     problem = random_problem(1, 9, 2, 8, is_causal=True)
     step, arguments = make_step(problem)

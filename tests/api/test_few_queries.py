@@ -66,12 +66,10 @@ def test_one_sequence_in_equal_parts(length, options):
     assert_accurate(problem, run_paged(problem, 16))
 
 
-def test_equal_parts_that_outnumber_the_multiprocessors(monkeypatch):
+def test_equal_parts_that_outnumber_the_multiprocessors(fresh_traces, monkeypatch):
     card = device.card
     monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=900))
-    jax.clear_caches()
     assert_accurate(random_problem(3, 200, 10, 32, key_length=4100))
-    jax.clear_caches()
 
 
 KEYS = np.arange(2500)

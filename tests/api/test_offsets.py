@@ -147,11 +147,7 @@ def test_training_gives_the_output_of_inference(backend, name):
     assert_same_bits(jax.device_get(out), run_jaxflash(problem)["output"])
 
 
-def test_the_rule_sees_a_delta_from_the_rounded_output(on_cpu, monkeypatch):
+def test_the_rule_sees_a_delta_from_the_rounded_output(on_cpu, fresh_traces, monkeypatch):
     monkeypatch.setattr("jaxflash._spec.remainders.is_needed", lambda *_: False)
-    jax.clear_caches()
-    try:
-        problems = [make("bfloat16") for make in CASES.values()]
-        assert all(dq_violation(x, dq_of(dense, x), jax_nn_dq(x)) for x in problems)
-    finally:
-        jax.clear_caches()
+    problems = [make("bfloat16") for make in CASES.values()]
+    assert all(dq_violation(x, dq_of(dense, x), jax_nn_dq(x)) for x in problems)

@@ -30,7 +30,6 @@ from rings import (
 import jaxflash
 from jaxflash import _masks
 from jaxflash._api.ring import reach, schedules
-from jaxflash._backends.cuda.jit import build
 from jaxflash._spec.layout import Sizes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -216,9 +215,7 @@ def test_schedules_cover_every_visible_score_once_and_neither_start_nor_end_idle
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the CUDA handler needs Linux")
-def test_it_lowers_for_cuda(monkeypatch):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")  # the program is only read
+def test_it_lowers_for_cuda(hopper, no_compiler):
     text = training_step(is_causal=True).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @jaxflash_cuda_launch" in text
     assert "collective_permute" in text

@@ -15,7 +15,6 @@ from option_draws import problem_with_every_option
 from reference import random_problem
 
 import jaxflash
-from jaxflash._backends.cuda.jit import build
 
 
 def operands_of(problem):
@@ -153,9 +152,7 @@ def in_a_ring(x, ids):
         (jax.grad(in_a_ring), "gather"),
     ],
 )
-def test_lists_and_rings_need_no_promotions_either(monkeypatch, platform, function, route):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")
+def test_lists_and_rings_need_no_promotions_either(hopper, no_compiler, platform, function, route):
     shapes = jax.ShapeDtypeStruct((2, 300, 2, 64), "bfloat16"), np.zeros((2, 300), np.int32)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), forced(route):
         jax.jit(function).trace(*shapes).lower(lowering_platforms=(platform,))

@@ -18,7 +18,10 @@ from jaxflash._backends.cuda.jit import build, cache, nvrtc, source, structs
 from jaxflash._backends.cuda.launch.launch_list import LaunchList, Op
 from jaxflash._backends.custom_call import BufferType
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux"),
+    pytest.mark.usefixtures("hopper"),
+]
 
 TINY_KERNEL = source.Instance(
     header="helpers/backward_finish.cuh",
@@ -26,18 +29,6 @@ TINY_KERNEL = source.Instance(
     params_type="FinishParams",
     config={"kThreads": 32},
 )
-
-
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
-
-
-@pytest.fixture
-def no_compiler(monkeypatch):
-    """For programs that are only read."""
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")
 
 
 def lower(query, key=None, dtype=jnp.bfloat16, train=False, **options):

@@ -27,6 +27,8 @@ from jaxflash._spec.operands import Sides
 from jaxflash._spec.passes import BACKWARD, BACKWARD_TANGENT, FORWARD, TANGENT
 from jaxflash._spec.spec import Spec
 
+pytestmark = pytest.mark.usefixtures("hopper", "fresh_traces")
+
 BACKENDS = {x.name: x for listed in registry.BY_PLATFORM.values() for x in listed}
 ONES = np.ones((1, 200, 2, 64), jnp.bfloat16)
 
@@ -55,15 +57,6 @@ def with_mask(call):
 
 
 INVENTIONS = {"rotary_base": with_option, "angles": with_operand, "mask:Spiral": with_mask}
-
-
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.fixture(scope="module")

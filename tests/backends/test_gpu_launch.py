@@ -21,11 +21,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def patch(monkeypatch):
-    """Patches the lowering, and keeps its results out of JAX's caches before and after."""
-    jax.clear_caches()
-    yield monkeypatch.setattr
-    jax.clear_caches()
+def patch(fresh_traces, monkeypatch):
+    return monkeypatch.setattr
 
 
 @pytest.fixture

@@ -144,9 +144,7 @@ def test_a_real_cubin_with_too_few_registers_is_refused(run):
 @pytest.mark.parametrize(
     ("groups", "length", "head_size"), [(3, 3072, 128), (4, 3072, 64), (5, 256, 64)]
 )
-def test_real_hopper_kernels_load(run, monkeypatch, groups, length, head_size):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
+def test_real_hopper_kernels_load(run, hopper, groups, length, head_size):
     x = jax.ShapeDtypeStruct((16, length, 16, head_size), jnp.bfloat16)
     jax.clear_caches()
     traced = jax.jit(jaxflash.dot_product_attention).trace(x, x, x)

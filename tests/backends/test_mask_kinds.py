@@ -93,8 +93,7 @@ def test_plain_jax_attends_under_a_new_kind(stripes, implementation):
     assert_accurate(replace(problem, mask=expected()), {"output": np.asarray(output)})
 
 
-def test_the_gpu_kernels_refuse_a_new_kind_by_name(stripes, monkeypatch):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
+def test_the_gpu_kernels_refuse_a_new_kind_by_name(stripes, hopper):
     with pytest.raises(NotImplementedError, match="needs mask:Stripes, which the GPU kernels lack"):
         attend(stripes).lower(lowering_platforms=("cuda",))
 

@@ -13,7 +13,6 @@ from calls import calls_of, equations, training_calls
 import jaxflash
 from jaxflash._backends.cuda import device, registry
 from jaxflash._backends.cuda.backend import BACKEND
-from jaxflash._backends.cuda.jit import build
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._spec.passes import BACKWARD, FORWARD
 
@@ -115,21 +114,19 @@ def test_short_sequences_have_kernels_of_their_own_on_every_card(monkeypatch, ar
             assert kernel.name == f"sm80/short_{name}"
 
 
-def test_the_scratch_of_wide_heads_is_linear_in_length(monkeypatch):
+def test_the_scratch_of_wide_heads_is_linear_in_length(hopper):
     def scratch(length):
         calls = training_calls(attention(), 1, (length, length), (8, 1), (512, 512))
         requests = (Request.of(call, 1, device.card()) for call in calls)
         plans = map(plan, ("forward", "backward"), requests)
         return np.array([x.heads * x.slots * x.key_tiles * x.tile_bytes for x in plans])
 
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
     assert (scratch(2**15) < 0.52 * 2**30).all()
     assert (scratch(2**20) <= 16 * scratch(2**16)).all()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_a_latent_tile_holds_whole_products_at_any_width(monkeypatch, dtype):
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
+def test_a_latent_tile_holds_whole_products_at_any_width(hopper, dtype):
     pages = jax.eval_shape(lambda: jaxflash.empty_pages((8, 64, 1, 576), dtype))
     call = calls_of(
         lambda q, pages: jaxflash.paged_attention(q, pages, None, [[0]], [9], value_dim=512),
@@ -161,9 +158,8 @@ def test_few_long_items_divide_their_queries(family):
 
 @pytest.mark.parametrize(("devices", "key_heads"), [(1, 1), (2, 1), (2, 2)])
 def test_xla_takes_float32_sums_of_keys_only_to_add_over_devices(
-    family, monkeypatch, devices, key_heads
+    family, no_compiler, devices, key_heads
 ):
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")
     _, call = training_calls(attention(), 1, heads=(8, key_heads))
     jaxpr = jax.make_jaxpr(lambda x: BACKEND.run(BACKWARD, x, devices))(call).jaxpr
     summed = [x.invars[0].aval for x in equations(jaxpr) if x.primitive.name == "reduce_sum"]

@@ -69,7 +69,7 @@ def test_only_persistent_kernels_plan_for_fewer(monkeypatch, architecture):
         assert plan(100, 0) == plan(0, 100 if card.runs_hopper_kernels else 0)
 
 
-def test_what_it_refuses(monkeypatch):
+def test_what_it_refuses(hopper):
     def attend(count, x=ONES):
         return jaxflash.dot_product_attention(x, x, x, spare_multiprocessors=count)
 
@@ -78,8 +78,6 @@ def test_what_it_refuses(monkeypatch):
     for count in (0.1, True, None):
         with pytest.raises(TypeError, match=r"`spare_multiprocessors` is .* must be a Python int"):
             attend(count)
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90")
-    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
     with pytest.raises(ValueError, match="is 132, but the GPU has at most 132"):
         jax.jit(partial(attend, 132)).trace(ONES).lower(lowering_platforms=("cuda",))
 

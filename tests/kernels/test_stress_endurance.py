@@ -26,7 +26,7 @@ WARM_UP_ROUNDS, ROUNDS = 2, 10
 
 
 @pytest.fixture
-def poison(monkeypatch):
+def poison(fresh_traces, monkeypatch):
     """Each launch list first sets every bit of its results, among which is all its scratch.
 
     That makes a NaN of any float, and a counter that is past all work.
@@ -39,9 +39,6 @@ def poison(monkeypatch):
         return write(self, architecture)
 
     monkeypatch.setattr(LaunchList, "attributes", write_with_poison)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 # A kind of call is a function, its argument, a check of its results, and the names of those that

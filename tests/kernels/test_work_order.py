@@ -178,15 +178,12 @@ CASES = {
 
 
 @pytest.fixture
-def small_card(monkeypatch, name):
+def small_card(fresh_traces, monkeypatch, name):
     """Plans count on few multiprocessors and little L2. Launches still use all that there are."""
     card = device.card
     count = 24 if name.startswith(("longest", "many")) else 4  # these need few items for the card
     monkeypatch.setattr(device, "card", lambda: card()._replace(multiprocessors=count))
     monkeypatch.setattr(splits, "_PARTS_IN_L2", 0)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("name", [x for x in CASES if "packed_tokens" not in x])

@@ -24,10 +24,8 @@ def jvp(x, dx, function=attend):
 
 
 @pytest.fixture
-def kernels_of(monkeypatch):
+def kernels_of(hopper, fresh_traces, monkeypatch):
     """Gives the attention kernels that a function of X and DX launches on Hopper."""
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
     found = set()
 
     def note(kernel, *_):
@@ -40,9 +38,7 @@ def kernels_of(monkeypatch):
         return found
 
     monkeypatch.setattr(build, "cubin", note)
-    jax.clear_caches()
-    yield lower
-    jax.clear_caches()
+    return lower
 
 
 def loss(x, function=attend):

@@ -16,7 +16,6 @@ from option_draws import problem_with_every_option
 from reference import exact_attention, random_array, random_problem
 
 import jaxflash
-from jaxflash._backends.cuda.jit import build
 from jaxflash._rules import lowering
 
 
@@ -132,11 +131,11 @@ def gradient_of_total(function):
         ),
     ],
 )
-def test_vmap_is_one_call_and_copies_nothing_unmapped(monkeypatch, platform, step, bias_gradients):
+def test_vmap_is_one_call_and_copies_nothing_unmapped(
+    hopper, no_compiler, platform, step, bias_gradients
+):
     if platform == "cuda" and sys.platform != "linux":
         pytest.skip("the CUDA handler needs Linux")
-    monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")
-    monkeypatch.setattr(build, "cubin", lambda *_: b"")  # the program is only read
     shapes = (3, 5, 2, 24, 4, 8), (3, 2, 64, 2, 8), (5, 2, 64, 2, 16), (4, 24, 64)
     operands = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
     traced = jax.jit(step).trace(*operands, jax.ShapeDtypeStruct((2, 1, 24, 64), bool))
