@@ -122,6 +122,13 @@ def fresh_traces():
 
 
 @pytest.fixture
+def brief_timer(monkeypatch):
+    """The benchmarks' timer makes the shortest bursts, and does not pause between them."""
+    monkeypatch.setattr("benchmarks.timer.COOLING_SECONDS", 0)
+    monkeypatch.setattr("benchmarks.timer.BURST_SECONDS", 0)
+
+
+@pytest.fixture
 def sized(request):
     """Picks between a stress test's full size and its small one."""
     return lambda full, small: small if request.config.option.small else full

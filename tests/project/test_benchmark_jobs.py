@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import jax
 import pytest
 
-from benchmarks import jobs, measure, results, runners, suites, timer
+from benchmarks import jobs, measure, results, runners, suites
 from benchmarks.__main__ import main
 from benchmarks.attempts import Attempts
 from benchmarks.entries import make_entries
@@ -168,7 +168,7 @@ def raise_unless_alone(error):
     ids=["jax", "torch", "lost", "other-error"],
 )
 def test_a_row_that_others_left_no_memory_is_measured_again_alone(
-    monkeypatch, tmp_path, step, error, is_measured_again
+    brief_timer, monkeypatch, tmp_path, step, error, is_measured_again
 ):
     def measure_row(programs, _):
         if step == "between runners" and programs.workload == FIRST:
@@ -177,8 +177,6 @@ def test_a_row_that_others_left_no_memory_is_measured_again_alone(
 
     monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", ThreadAsProcess)
     monkeypatch.setattr(jobs, "measure_row", measure_row)
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
-    monkeypatch.setattr(timer, "BURST_SECONDS", 0)
     peers = {"flex": peer(tmp_path / "log", **{step: functools.partial(raise_unless_alone, error)})}
     entries = make_entries({FIRST: "small", SECOND: "small"}, ["forward"], peers, False)
     rows = list(jobs.measure_in_processes(entries, 2))

@@ -9,9 +9,8 @@ from benchmarks import runners, timer, whole
 
 
 @pytest.mark.parametrize("program", ["small", "model"])
-def test_whole_programs_show_a_runner_that_is_wrong(on_cpu, monkeypatch, program):
+def test_whole_programs_show_a_runner_that_is_wrong(on_cpu, brief_timer, monkeypatch, program):
     monkeypatch.setattr(whole, "FIRST_WARMING_SECONDS", 0)
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
     monkeypatch.setattr(timer, "time_burst", lambda *_: 1.0)
     monkeypatch.setattr(whole.llama, "LAYERS", 1)
 

@@ -7,17 +7,15 @@ import jax.numpy as jnp
 import pytest
 from tiny_workloads import DECODE, PREFILL, SPARSE, TINY, TINY_FP8, WITH_FUNCTIONS, WITH_OPTIONS
 
-from benchmarks import companions, entries, measure, programs, results, runners, suites, timer
+from benchmarks import companions, entries, measure, programs, results, runners, suites
 from benchmarks.__main__ import main
 from benchmarks.foreign import ForeignPeer, ForeignStep
 from benchmarks.workloads import FP8
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
+def run(brief_timer, monkeypatch, tmp_path):
     """Runs the command on the tiny workload, and returns its exit status and its rows."""
-    for name in ("COOLING_SECONDS", "BURST_SECONDS"):
-        monkeypatch.setattr(timer, name, 0)
     monkeypatch.setattr(measure, "FIRST_WARMING_SECONDS", 0)
     monkeypatch.setattr(measure, "BURSTS_IF_BEHIND", 1)
     monkeypatch.setattr(measure, "BURSTS", 1)

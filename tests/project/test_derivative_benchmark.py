@@ -3,13 +3,11 @@
 import jax
 import pytest
 
-from benchmarks import derivatives, timer
+from benchmarks import derivatives
 from benchmarks.workloads import Workload
 
 
-def test_it_times_only_steps_that_agree(on_cpu, monkeypatch):
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
-    monkeypatch.setattr(timer, "BURST_SECONDS", 0)
+def test_it_times_only_steps_that_agree(on_cpu, brief_timer, monkeypatch):
     monkeypatch.setattr(derivatives, "FIRST_WARMING_SECONDS", 0)
     case = Workload("tiny", 1, 8, 2, 8, is_causal=True)
     _, *lines = derivatives.compare(case, ["xla"])

@@ -5,12 +5,11 @@ import re
 import pytest
 
 import jaxflash
-from benchmarks import eight_bits, timer
+from benchmarks import eight_bits
 from benchmarks.eight_bits import Case
 
 
-def test_it_times_only_steps_that_agree(on_cpu, monkeypatch):
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
+def test_it_times_only_steps_that_agree(on_cpu, brief_timer, monkeypatch):
     monkeypatch.setattr(eight_bits, "FIRST_WARMING_SECONDS", 0)
     paged, dense = Case(2, 1, 16, 2, 1, 16, page_size=4, value_dim=8), Case(2, 1, 16, 2, 1, 16)
     names = re.findall(r"(\w+) [\d.]+ ms", " ".join(map(eight_bits.compare, (paged, dense))))

@@ -4,11 +4,10 @@ import re
 
 import pytest
 
-from benchmarks import options, timer
+from benchmarks import options
 
 
-def test_it_times_only_steps_that_agree(on_cpu, monkeypatch):
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
+def test_it_times_only_steps_that_agree(on_cpu, brief_timer, monkeypatch):
     monkeypatch.setattr(options, "FIRST_WARMING_SECONDS", 0)
     monkeypatch.setattr(options, "BURSTS_IF_CLOSE", 1)
     case = options.Case(1, 8, 2, 8, is_causal=True, has_backward=True)

@@ -5,11 +5,10 @@ import re
 import pytest
 
 import jaxflash
-from benchmarks import projections, timer
+from benchmarks import projections
 
 
-def test_it_times_only_steps_that_agree(on_cpu, monkeypatch):
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
+def test_it_times_only_steps_that_agree(on_cpu, brief_timer, monkeypatch):
     monkeypatch.setattr(projections, "FIRST_WARMING_SECONDS", 0)
     case = projections.Case(1, 8, 2, 1, 8)
     assert re.findall(r"(\w[\w ]*) [\d.]+ ms", projections.compare(case)) == [

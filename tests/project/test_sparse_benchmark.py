@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from benchmarks import sparse, timer
+from benchmarks import sparse
 from benchmarks.sparse import Case
 
 LATENT = Case(8, 8, 2, 1, 16, 4, value_dim=8)
@@ -15,9 +15,7 @@ CAUSAL = BLOCKS._replace(is_causal=True)
 
 
 @pytest.fixture
-def tiny(on_cpu, monkeypatch):
-    monkeypatch.setattr(timer, "COOLING_SECONDS", 0)
-    monkeypatch.setattr(timer, "BURST_SECONDS", 0)
+def tiny(on_cpu, brief_timer, monkeypatch):
     monkeypatch.setattr(sparse, "FIRST_WARMING_SECONDS", 0)
     cases = dict(tokens=LATENT, nsa=CAUSAL, layout=BLOCKS, growth=LATENT, long=LATENT)
     for name, case in (cases | dict(indexer=LATENT)).items():
