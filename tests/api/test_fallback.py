@@ -14,6 +14,7 @@ import rings
 from accuracy import assert_accurate, make_step
 from caches import run_paged
 from compiling import quick_jit
+from exporting import ALLOWED, TARGETS
 from meshes import GATHERS, make_mesh, shardings_of
 from option_draws import problem_with_every_option
 from reference import random_problem
@@ -109,17 +110,16 @@ def test_one_export_has_kernels_only_for_the_platforms_that_have_them(
     monkeypatch, no_compiler, warned
 ):
     monkeypatch.setenv("JAXFLASH_ARCH", "sm_80")
-    targets = {"jaxflash_cpu_forward", "jaxflash_cpu_backward", "jaxflash_cuda_launch"}
     problem = random_problem(1, 9, 2, 8, is_causal=True)
     step, arguments = make_step(problem)
     exported = jax.export.export(
         jax.jit(step),
         platforms=("cpu", "cuda", "tpu", "rocm"),
-        disabled_checks=[*map(jax.export.DisabledSafetyCheck.custom_call, targets)],
+        disabled_checks=ALLOWED,
     )(arguments)
     assert warned() == ["tpu", "rocm"]
     calls = re.findall(r"custom_call @(jaxflash\w+)", exported.mlir_module())
-    assert {*calls} == targets and len(calls) == 4
+    assert {*calls} == TARGETS and len(calls) == 4
     assert_accurate(problem, jax.device_get(quick_jit(exported.call)(arguments)))
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, make_step, run_jaxflash
+from accuracy import ARRAYS, assert_accurate, make_step, run_jaxflash
 from compiling import quick_jit
 from reference import random_problem
 
@@ -148,7 +148,7 @@ def test_nan_stays_within_its_example_and_head(backend, layout):
     """A tile that overhangs its sequence lies next to another's data, and 0 * NaN is NaN."""
     clean = random_problem(3, 70, 3, 64, layout=layout)
     poisoned = {}
-    for name in ("query", "key", "value", "d_output", "d_residual"):
+    for name in ARRAYS:
         poisoned[name] = np.full_like(getattr(clean, name), np.nan)
         poisoned[name][1, :, 1] = getattr(clean, name)[1, :, 1]
     results = run_jaxflash(replace(clean, **poisoned))

@@ -34,7 +34,7 @@ def test_values_may_be_the_first_channels_of_the_keys(backend, implementation):
         [2, 1], [150, 65], 16, 576, key_heads=1, value_size=512, implementation=implementation
     )
     problem = replace(problem, value=problem.key[..., :512], is_causal=True)
-    assert_accurate(problem, run_paged(problem, 64, value_pages=None, value_dim=512))
+    assert_accurate(problem, run_latent(problem, 64))
 
 
 @pytest.mark.parametrize(

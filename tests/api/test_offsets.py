@@ -92,7 +92,7 @@ def test_options_with_each_kind_of_offset(backend, name):
 
 @pytest.mark.parametrize("sink", [None, 12])
 @pytest.mark.parametrize("shape", [dict(length=48, heads=16), dict(length=600, key_length=77)])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_rows_that_one_tile_holds(backend, shape, sink, dtype):
     """A GPU finds their delta from its own weights, which do not add up to exactly 1."""
     sinks = sink and np.full(shape.get("heads", 2), sink, np.float32)

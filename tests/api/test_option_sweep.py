@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, run_jaxflash, violations
 from option_draws import FLAGS, VARIANTS, Shape, draw_problem, draws, generator, variants
+from reference import CAN_JUDGE_FLOAT64
 
 FLOAT32_VARIANTS = [variant._replace(dtype="float32") for variant in VARIANTS[::7] + VARIANTS[1:2]]
 FLOAT64_VARIANTS = []
-if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
+if CAN_JUDGE_FLOAT64:
     FLOAT64_VARIANTS.append(VARIANTS[0]._replace(dtype="float64"))
 
 BUSY_VARIANTS = VARIANTS[:3] + variants("40x40", "96x96", "128x128-bfloat16-dropout", "192x192")

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from accuracy import assert_same_bits
 from compiling import quick_jit
+from exporting import export_for
 from jax import P
 from meshes import GATHERS, kernel_operands, make_mesh
 from reference import random_array
@@ -139,10 +140,7 @@ def test_an_exported_step_runs(backend):
     train = jax.jit(
         partial(step, partial(jaxflash.qkv_attention, reproducible=True, is_causal=True))
     )
-    targets = "jaxflash_cpu_forward", "jaxflash_cpu_backward", "jaxflash_cuda_launch"
-    checks = [jax.export.DisabledSafetyCheck.custom_call(x) for x in targets]
-    platforms = ["cuda" if backend == "gpu" else "cpu"]
-    exported = jax.export.export(train, platforms=platforms, disabled_checks=checks)(qkv)
+    exported = export_for(backend, train)(qkv)
     assert_same_bits(jax.export.deserialize(exported.serialize()).call(qkv), train(qkv))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, run_jaxflash
+from accuracy import ARRAYS, assert_accurate, run_jaxflash
 from random_options import alibi_slopes
 from reference import random_array, random_problem
 
@@ -56,8 +56,7 @@ def test_sinks_far_from_the_scores(backend):
     results = run_jaxflash(problem)
     # Head by head, or one would set the floor for all. In the last three, weights underflow.
     for head in range(6):
-        names = "query", "key", "value", "d_output", "d_residual"
-        alone = {name: getattr(problem, name)[:, :, [head]] for name in names}
+        alone = {name: getattr(problem, name)[:, :, [head]] for name in ARRAYS}
         own = {name: x[[head]] if x.ndim == 1 else x[:, :, [head]] for name, x in results.items()}
         assert_accurate(replace(problem, sinks=sinks[[head]], **alone), own)
     for name in ("output", "dq", "dk", "dv"):

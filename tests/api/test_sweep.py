@@ -15,7 +15,7 @@ import pytest
 from accuracy import assert_accurate
 from hypothesis import strategies as st
 from offsets import KINDS, assert_true_dq, with_offsets
-from reference import random_problem, residual_dtype
+from reference import CAN_JUDGE_FLOAT64, random_problem, residual_dtype
 
 
 class Variant(NamedTuple):
@@ -44,7 +44,7 @@ FLOAT32_VARIANTS = [
     variant._replace(dtype="float32") for variant in VARIANTS[1::4] + VARIANTS[-2:-1]
 ]
 FLOAT64_VARIANTS = []
-if np.finfo(np.longdouble).eps < np.finfo(np.float64).eps:  # or there is nothing to judge it by
+if CAN_JUDGE_FLOAT64:
     FLOAT64_VARIANTS = [variant._replace(dtype="float64") for variant in VARIANTS[1:5:3]]
 
 TILE_SIZES = [16, 64, 80, 96, 128, 176, 192]

@@ -18,6 +18,7 @@ from jax import P
 from meshes import GATHERS, ROWS, make_mesh, shardings_of
 from option_draws import Shape, draw_problem, generator, variants
 from reference import (
+    CAN_JUDGE_FLOAT64,
     Dense,
     Exact,
     exact_attention,
@@ -106,7 +107,7 @@ def test_float32_with_offsets_outliers_and_a_score_function(backend):
     check(problem, None)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-17, reason="nothing finer can judge it")
+@pytest.mark.skipif(not CAN_JUDGE_FLOAT64, reason="nothing finer can judge it")
 def test_float64(on_cpu):
     with jax.enable_x64(True):
         check(random_problem(1, 9, 2, 8, dtype=np.float64, is_causal=True), "heads")

@@ -137,14 +137,14 @@ def test_vmap_and_grad(backend, dtype):
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "manual"])
 def test_heads_shard(on_cpu, kind):
     pages, new = arrays(jnp.float8_e4m3fn)
-    mesh, heads = meshes.make_mesh(kind.replace("manual", "explicit")), P(None, None, "heads")
+    mesh = meshes.make_mesh(kind.replace("manual", "explicit"))
 
     def step(pages, new):
         return jaxflash.write_pages(pages, new, jnp.array(TABLE), jnp.array(START))
 
     if kind == "manual":
-        step = jax.shard_map(step, mesh=mesh, in_specs=heads, out_specs=heads)
-    sharded = jax.device_put((pages, new), jax.NamedSharding(mesh, heads))
+        step = jax.shard_map(step, mesh=mesh, in_specs=HEADS, out_specs=HEADS)
+    sharded = jax.device_put((pages, new), jax.NamedSharding(mesh, HEADS))
     compiled = quick_jit(step).lower(*sharded).compile()
     result = compiled(*sharded)
     assert_same_values(result, written(pages, new))

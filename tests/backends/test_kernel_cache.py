@@ -56,7 +56,7 @@ def test_an_entry_outlives_the_process(folder):
     assert in_a_new_process("a", b"first") == b"first"
     assert in_a_new_process("a", b"second") == b"first"
     assert in_a_new_process("b", b"third") == b"third"
-    assert sorted(path.name for path in folder.iterdir()) == ["a.cubin", "b.cubin"]
+    assert names_in(folder) == ["a.cubin", "b.cubin"]
     assert folder.stat().st_mode & 0o077 == 0
     assert (folder / "a.cubin").stat().st_mode & 0o077 == 0
 

@@ -34,9 +34,9 @@ def run_linen(x, mask, **settings):
     return output_and_gradients(lambda weights, x: layer.apply(weights, x, mask=mask), weights, x)
 
 
-def split_nnx(heads=4, width=WIDTH, **settings):
+def split_nnx(heads=4, **settings):
     def make():
-        return nnx.MultiHeadAttention(heads, width, decode=False, rngs=nnx.Rngs(0), **settings)
+        return nnx.MultiHeadAttention(heads, WIDTH, decode=False, rngs=nnx.Rngs(0), **settings)
 
     graph, outline = nnx.split(nnx.eval_shape(make))
     return graph, random_like(outline)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from accuracy import ARRAYS, assert_accurate, make_step
 from compiling import quick_jit
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from meshes import ROWS, make_mesh
 from option_draws import problem_with_every_option
 from reference import GRADIENT_NAMES, exact_attention, random_array
 
@@ -101,10 +101,9 @@ def test_shard_map_sums_the_gradients_of_replicated_options(bias_shape):
     mask = random_array(2, 1, 40, 50) > -1
     bias = random_array(*bias_shape, 40, 50)
     problem = problem_with_every_option(bias=bias, mask=mask, dropout_rate=0.0)
-    mesh = Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("batch", "heads"))
-    rows = P("batch", None, "heads")
+    mesh = make_mesh("automatic")
     specs = {
-        **dict.fromkeys(("query", "key", "value"), rows),
+        **dict.fromkeys(("query", "key", "value"), ROWS),
         **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), P("batch")),
         **dict.fromkeys(("mask", "query_offset", "segment_ids"), P("batch")),
         **dict.fromkeys(("alibi_slopes", "sinks"), P("heads")),
@@ -115,7 +114,7 @@ def test_shard_map_sums_the_gradients_of_replicated_options(bias_shape):
     }
 
     def attention(**given):
-        @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=(rows, rows))
+        @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=(ROWS, ROWS))
         def on_shard(local):
             return jaxflash.dot_product_attention(**given | local)
 

@@ -5,14 +5,12 @@ import pickle
 import jax
 import numpy as np
 from accuracy import assert_accurate
+from exporting import export_for
 from fresh_process import run_python
 from meshes import ROWS, make_mesh
 from reference import random_problem
 
 import jaxflash
-
-TARGETS = "jaxflash_cpu_forward", "jaxflash_cpu_backward", "jaxflash_cuda_launch"
-ALLOWED = [jax.export.DisabledSafetyCheck.custom_call(name) for name in TARGETS]
 
 RUN_EXPORTED = """
 import os, pathlib, pickle
@@ -39,8 +37,7 @@ path.write_bytes(pickle.dumps(results))
 
 def export(arrays, backend):
     attend = jax.jit(lambda *x: jaxflash.dot_product_attention(*x, is_causal=True))
-    platform = "cuda" if backend == "gpu" else "cpu"
-    return jax.export.export(attend, platforms=[platform], disabled_checks=ALLOWED)(*arrays)
+    return export_for(backend, attend)(*arrays)
 
 
 def test_an_exported_gradient_needs_neither_kernel_cache_nor_compiler(backend, tmp_path):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from accuracy import assert_same_bits
+from meshes import ROWS, make_mesh
 
 import jaxflash
 
@@ -56,9 +57,7 @@ def test_programs(backend, archive, name):
 
 
 def test_a_sharded_program(archive):
-    automatic = (jax.sharding.AxisType.Auto,) * 2
-    mesh = jax.make_mesh((2, 2), ("batch", "heads"), automatic, devices=jax.devices("cpu"))
-    check_program(archive, "sharded", "cpu", jax.NamedSharding(mesh, jax.P("batch", None, "heads")))
+    check_program(archive, "sharded", "cpu", jax.NamedSharding(make_mesh("automatic"), ROWS))
 
 
 def test_a_quantized_cache(backend, archive):

@@ -14,6 +14,8 @@ from compiling import QUICKLY
 
 # The options that have a gradient, and its name among the results.
 GRADIENT_NAMES = {"scale": "dscale", "bias": "dbias", "alibi_slopes": "dslopes", "sinks": "dsinks"}
+# On some platforms, NumPy has nothing finer to judge float64 by.
+CAN_JUDGE_FLOAT64 = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
 
 
 class ScoreRecipe(NamedTuple):
