@@ -1,6 +1,5 @@
 """`attention_weights` against the reference's output for an identity matrix as the value."""
 
-import doctest
 import inspect
 import re
 from dataclasses import replace
@@ -255,10 +254,3 @@ def test_it_has_every_option_that_bears_on_the_weights():
     others = ABSENT | {"num_splits", "forward_mode", "low_precision"}
     others |= {"return_max_logit", "spare_multiprocessors"}
     assert own == {name: dense[name] for name in dense.keys() - others} | {"sum_over": None}
-
-
-def test_the_docstrings_example(on_cpu):
-    example = doctest.DocTestParser().get_doctest(attention_weights.__doc__, {}, "", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

@@ -235,7 +235,9 @@ def test_the_reference_lists_every_public_name_and_links_to_its_source():
 def test_a_docstring_exists_and_its_example_holds(name):
     text = inspect.getdoc(pkgutil.resolve_name(name))
     example = doctest.DocTestParser().get_doctest(text, {}, name, None, None)
-    assert doctest.DocTestRunner().run(example).failed == 0
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert not failed
+    assert attempted or "attention" not in name.split(".")[1], "it needs an example"
 
 
 def test_the_table_of_options_is_what_the_back_ends_declare(monkeypatch):
