@@ -1,5 +1,7 @@
 """examples/meanflow.py, whose loss holds a `jax.jvp` of a direct call."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -30,4 +32,5 @@ def test_true_pictures_are_at_no_distance():
 def test_bad_options_are_refused(argument, capsys):
     with pytest.raises(SystemExit):
         meanflow.main([argument])
-    assert argument.rpartition("=")[2] in capsys.readouterr().err
+    name, _, value = argument.partition("=")
+    assert re.search(f"error: {name} must .*{value}", capsys.readouterr().err)
