@@ -96,6 +96,7 @@ def test_keras_may_attend_over_other_axes(axes, mask):
 def test_keras_fits_with_dropout_that_changes_at_every_step(log):
     keras = pytest.importorskip("keras")
     tokens = keras.Input(X.shape[1:])
+    keras.utils.set_random_seed(0)
     model = keras.Model(tokens, keras.layers.MultiHeadAttention(2, 8, dropout=0.5)(tokens, tokens))
     model.compile(keras.optimizers.SGD(0.0), "mse")
     jaxflash.install()
@@ -344,8 +345,9 @@ def test_haiku_keeps_what_jaxflash_cannot_take(inputs):
 
 @pytest.mark.parametrize(("attention_axes", "softmax_axes"), [((0,), (3,)), ((1,), (2,))])
 def test_keras_keeps_its_meaning_of_unusual_axes(attention_axes, softmax_axes):
-    layers, x = pytest.importorskip("keras").layers, normal(3, 3, WIDTH)
-    layer = layers.MultiHeadAttention(
+    keras, x = pytest.importorskip("keras"), normal(3, 3, WIDTH)
+    keras.utils.set_random_seed(0)
+    layer = keras.layers.MultiHeadAttention(
         2, 8, attention_axes=attention_axes, dropout=0.1 * (softmax_axes != (3,))
     )
     layer.build(x.shape, x.shape)
