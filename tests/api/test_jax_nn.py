@@ -1,7 +1,7 @@
 """A call that `jax.nn.dot_product_attention` accepts gives its result here.
 
-There are two exceptions: a query that sees no key gives 0 and not the mean of the values, and the
-residual is float32 and differentiable.
+docs/migrating.md lists the exceptions. Two show here: a query that sees no key gives 0 and not the
+mean of the values, and the residual is float32 and differentiable.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 A case is a list of custom calls. Each is a dict with:
 
-  name                "forward" or "backward"
+  name                the pass's, such as "forward"
   version, kernels    the attributes
   program             the attribute, as the bytes of its int64 words
   arguments, results  for each buffer its shape, dtype and size in bytes, and an argument's data

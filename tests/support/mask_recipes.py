@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Names a function of `jaxflash.masks`, or "array", "and", "or" or "not", and its arguments."""
+    """`kind` is a function of `jaxflash.masks`, or "array", "function", "and", "or" or "not"."""
 
     kind: str
     arguments: tuple = ()
