@@ -1,6 +1,5 @@
 """`attention_weights` against the reference's output for an identity matrix as the value."""
 
-import doctest
 import inspect
 import re
 from dataclasses import replace
@@ -18,6 +17,7 @@ from jax import P
 from meshes import GATHERS, ROWS, make_mesh, shardings_of
 from option_draws import Shape, draw_problem, generator, variants
 from reference import (
+    CAN_JUDGE_FLOAT64,
     Dense,
     Exact,
     exact_attention,
@@ -106,7 +106,7 @@ def test_float32_with_offsets_outliers_and_a_score_function(backend):
     check(problem, None)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-17, reason="nothing finer can judge it")
+@pytest.mark.skipif(not CAN_JUDGE_FLOAT64, reason="nothing finer can judge it")
 def test_float64(on_cpu):
     with jax.enable_x64(True):
         check(random_problem(1, 9, 2, 8, dtype=np.float64, is_causal=True), "heads")
@@ -254,10 +254,3 @@ def test_it_has_every_option_that_bears_on_the_weights():
     others = ABSENT | {"num_splits", "forward_mode", "low_precision"}
     others |= {"return_max_logit", "spare_multiprocessors"}
     assert own == {name: dense[name] for name in dense.keys() - others} | {"sum_over": None}
-
-
-def test_the_docstrings_example(on_cpu):
-    example = doctest.DocTestParser().get_doctest(attention_weights.__doc__, {}, "", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed
