@@ -48,7 +48,7 @@ def make_entries(
 
 
 def spared(workload: Workload, mode: str) -> dict[str, str]:
-    """Who would only use up a GPU's time, and why. The two peers are the slowest to compile."""
+    """Who would only use up a GPU's time, and why. Triton and XLA are the slowest to compile."""
     if workload.platform != "gpu":
         return {}
     reasons = {}

@@ -17,6 +17,7 @@ import jaxflash
 from benchmarks.extras import NO_EXTRAS, Extras, same_document
 from benchmarks.foreign import ForeignPeer, ForeignStep
 from benchmarks.functions import make_score_mod
+from benchmarks.results import REPRODUCIBLE
 from benchmarks.workloads import FP8, Workload
 
 # Takes a workload, then the operands from its `make_inputs`, then `extras=`.
@@ -211,8 +212,7 @@ def run_full_fa3(workload: Workload, *operands: jax.Array, extras: Extras = NO_E
     require(not workload.page_size, "has no pages")
     require({workload.dtype, workload.key_dtype} <= {"bfloat16", "float16"}, "has 16 bits only")
     require(workload.value_size <= workload.head_size <= 256, "has head sizes up to 256 only")
-    changes_scores = workload.has_bias or workload.soft_cap or workload.dropout_rate
-    require(not changes_scores, "has no bias, soft cap or dropout")
+    require(not workload.changes_scores, "has no bias, soft cap or dropout")
     flash = import_peer("dew_flash_attn")
     options = dict(is_causal=workload.is_causal, window_size=_fa3_window(workload))
     query, key, value = operands
@@ -254,8 +254,7 @@ def run_old_fa3(workload: Workload, *operands: jax.Array, extras: Extras = NO_EX
     require(not workload.block_share, "has no block layouts")
     is_built = (workload.dtype, workload.head_size, workload.value_size) == ("bfloat16", 128, 128)
     require(is_built and workload.key_dtype != FP8, "built for bfloat16 at head size 128 only")
-    changes_scores = workload.has_bias or workload.soft_cap or workload.dropout_rate
-    require(not changes_scores, "has no bias, soft cap or dropout")
+    require(not workload.changes_scores, "has no bias, soft cap or dropout")
     options = dict(is_causal=workload.is_causal, window_size=_fa3_window(workload))
     if workload.is_inference:
         return flash.flash_mha_with_kvcache(
@@ -336,8 +335,7 @@ def prepare_fa2(workload: Workload, mode: str, make_inputs: Callable[[], Any]) -
     require_plain_operands(workload)
     hides_more = workload.window or workload.is_padded or workload.documents or workload.block_share
     require(not hides_more, "has no mask but the causal one")
-    changes_scores = workload.has_bias or workload.soft_cap or workload.dropout_rate
-    require(not changes_scores, "is not run with a bias, soft cap or dropout")
+    require(not workload.changes_scores, "is not run with a bias, soft cap or dropout")
     require({workload.dtype, workload.key_dtype} <= {"bfloat16", "float16"}, "has 16 bits only")
     require(workload.value_size == workload.head_size <= 256, "has one head size, up to 256")
     import_peer("torch")
@@ -358,7 +356,7 @@ def prepare_flash_mla(workload: Workload, mode: str, make_inputs: Callable[[], A
 
 OURS: dict[str, Runner] = {
     "jaxflash": run_jaxflash,
-    "jaxflash-reproducible": functools.partial(run_jaxflash, reproducible=True),
+    REPRODUCIBLE: functools.partial(run_jaxflash, reproducible=True),
 }
 PEERS: dict[str, Runner | ForeignPeer] = {
     "cudnn": run_cudnn,

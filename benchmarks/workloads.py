@@ -96,6 +96,11 @@ class Workload:
         return bool(self.score_function or self.mask_function)
 
     @property
+    def changes_scores(self) -> bool:
+        """By a bias, a cap or dropout. Runners check functions and ALiBi apart."""
+        return bool(self.has_bias or self.soft_cap or self.dropout_rate)
+
+    @property
     def side(self) -> int:
         """Of the grid of pixels."""
         return math.isqrt(self.query_length)
