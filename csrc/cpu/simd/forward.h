@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/simd/scores.h"
+#include "cpu/simd/sizes.h"
 #include "cpu/simd/softmax.h"
 
 namespace jaxflash::cpu {
@@ -11,19 +12,12 @@ namespace {
 
 // One thread's work space, and what it does with it.
 template <class Real>
-class Forward {
+class Forward : private WorkSizes {
  public:
   explicit Forward(const ForwardCall& call)
-      : call_(call),
+      : WorkSizes(call.inputs, kForwardBlockTiles * kTileRows),
+        call_(call),
         inputs_(call.inputs),
-        key_channels_(inputs_.key.channels),
-        value_channels_(inputs_.value.channels),
-        block_rows_(std::min<int64_t>(inputs_.shape.rows(inputs_.shape.query_length),
-                                      kForwardBlockTiles * kTileRows)),
-        tile_rows_(lesser(block_rows_, kTileRows)),
-        // A sequence that repeats pages may be longer than the cache.
-        tile_keys_(inputs_.shape.page_size ? kTileKeys
-                                           : lesser(inputs_.shape.key_length, kTileKeys)),
         scorer_(inputs_, tile_rows_, tile_keys_),
         query_rows_(tile_rows_, key_channels_),
         query_columns_(key_channels_, block_rows_),
@@ -125,7 +119,6 @@ class Forward {
 
   const ForwardCall& call_;
   const Inputs& inputs_;
-  const int key_channels_, value_channels_, block_rows_, tile_rows_, tile_keys_;
 
   Scorer<Real> scorer_;
   RowBlock<kForwardBlockTiles> block_;

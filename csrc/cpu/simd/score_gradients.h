@@ -5,13 +5,14 @@
 #pragma once
 
 #include "cpu/simd/scores.h"
+#include "cpu/simd/sizes.h"
 
 namespace jaxflash::cpu {
 namespace {
 
 // Holds one block of rows, and one tile of keys at a time.
 template <class Real>
-class ScoreGradients {
+class ScoreGradients : protected WorkSizes {
  public:
   static constexpr int kBlockRows = kBackwardBlockTiles * kTileRows;
 
@@ -26,13 +27,9 @@ class ScoreGradients {
   };
 
   explicit ScoreGradients(const BackwardCall& call)
-      : call_(call),
+      : WorkSizes(call.inputs, kBlockRows),
+        call_(call),
         inputs_(call.inputs),
-        key_channels_(inputs_.key.channels),
-        value_channels_(inputs_.value.channels),
-        block_rows_(std::min<int64_t>(inputs_.shape.rows(inputs_.shape.query_length), kBlockRows)),
-        tile_rows_(lesser(block_rows_, kTileRows)),
-        tile_keys_(lesser(inputs_.shape.key_length, kTileKeys)),
         scorer_(inputs_, tile_rows_, tile_keys_, call.tangents.move_products()),
         query_rows_(block_rows_, key_channels_),
         d_out_rows_(block_rows_, value_channels_),
@@ -169,7 +166,6 @@ class ScoreGradients {
 
   const BackwardCall& call_;
   const Inputs& inputs_;
-  const int key_channels_, value_channels_, block_rows_, tile_rows_, tile_keys_;
 
   Scorer<Real> scorer_;
   std::optional<TileDropout<Real>> dropout_;

@@ -6,23 +6,20 @@
 
 #include "cpu/simd/moving_product.h"
 #include "cpu/simd/scores.h"
+#include "cpu/simd/sizes.h"
 
 namespace jaxflash::cpu {
 namespace {
 
 // One thread's work space, and what it does with it.
 template <class Real>
-class Tangent {
+class Tangent : private WorkSizes {
  public:
   explicit Tangent(const TangentCall& call)
-      : call_(call),
+      : WorkSizes(call.inputs, kBlockRows),
+        call_(call),
         inputs_(call.inputs),
         tangents_(call.tangents),
-        key_channels_(inputs_.key.channels),
-        value_channels_(inputs_.value.channels),
-        block_rows_(std::min<int64_t>(inputs_.shape.rows(inputs_.shape.query_length), kBlockRows)),
-        tile_rows_(lesser(block_rows_, kTileRows)),
-        tile_keys_(lesser(inputs_.shape.key_length, kTileKeys)),
         scorer_(inputs_, tile_rows_, tile_keys_),
         products_(tangents_.query, tangents_.key, key_channels_, block_rows_, tile_keys_),
         rows_(tile_rows_, greater(key_channels_, value_channels_)),
@@ -146,7 +143,6 @@ class Tangent {
   const TangentCall& call_;
   const Inputs& inputs_;
   const Tangents& tangents_;
-  const int key_channels_, value_channels_, block_rows_, tile_rows_, tile_keys_;
 
   Scorer<Real> scorer_;
   MovingProduct<Real> products_;
