@@ -25,10 +25,9 @@ constexpr int64_t kVersion = 1;
 
 void check_version(int64_t version) {
   if (version == kVersion) return;
-  throw std::invalid_argument(
-      "this program uses version " + std::to_string(version) +
-      " of the CPU call, but the installed jaxflash runs version " + std::to_string(kVersion) +
-      ". Install the release that exported the program, or export it again.");
+  refuse("this program uses version ", version,
+         " of the CPU call, but the installed jaxflash runs version ", kVersion,
+         ". Install the release that exported the program, or export it again.");
 }
 
 template <class Action>

@@ -9,7 +9,7 @@ namespace jaxflash::cpu {
 constexpr int kGroup = Segments::kGroup;
 
 SegmentReach::SegmentReach(const Side& ids, int examples) : ids_(ids) {
-  const int entries = examples == 0 ? 0 : ids.entry(examples - 1) + 1;
+  const int entries = ids.entry(examples - 1) + 1;
   queries_ = bounds_of(Segments::kQueries, entries);
   keys_ = bounds_of(Segments::kKeys, entries);
 }

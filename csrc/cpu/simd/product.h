@@ -34,10 +34,9 @@ struct Sums {
 
   template <class Use>
   [[gnu::always_inline]] static void for_each(Use use) {
-    JF_UNROLL_FULLY
-    for (int i = 0; i < kRows; ++i) {
-      JF_UNROLL_FULLY
-      for (int j = 0; j < kVectors; ++j) use(i, j);
+    JF_UNROLL for (int i = 0; i < kRows; ++i) {
+      JF_UNROLL for (int j = 0; j < kVectors; ++j)
+        use(i, j);
     }
   }
 };

@@ -29,7 +29,6 @@
 #include "kernels/semantics/remainder.h"
 
 #define JF_PRAGMA(text) _Pragma(#text)
-#define JF_UNROLL_FULLY JF_PRAGMA(GCC unroll 16)
 
 #ifdef __clang__
 #define JF_BEGIN_TARGET(features) \

@@ -21,8 +21,8 @@ FourFloats pick_lanes(FourFloats a, FourFloats b) {
 
 [[gnu::always_inline]] inline void transpose_four_by_four(View<float> from, View<float> to) {
   FourFloats rows[4];
-  JF_UNROLL_FULLY
-  for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], from[i], sizeof(FourFloats));
+  JF_UNROLL for (int i = 0; i < 4; ++i)
+    std::memcpy(&rows[i], from[i], sizeof(FourFloats));
   const FourFloats upper_left = pick_lanes<0, 4, 1, 5>(rows[0], rows[1]);
   const FourFloats upper_right = pick_lanes<2, 6, 3, 7>(rows[0], rows[1]);
   const FourFloats lower_left = pick_lanes<0, 4, 1, 5>(rows[2], rows[3]);
@@ -31,8 +31,8 @@ FourFloats pick_lanes(FourFloats a, FourFloats b) {
                                  pick_lanes<2, 3, 6, 7>(upper_left, lower_left),
                                  pick_lanes<0, 1, 4, 5>(upper_right, lower_right),
                                  pick_lanes<2, 3, 6, 7>(upper_right, lower_right)};
-  JF_UNROLL_FULLY
-  for (int i = 0; i < 4; ++i) std::memcpy(to[i], &columns[i], sizeof(FourFloats));
+  JF_UNROLL for (int i = 0; i < 4; ++i)
+    std::memcpy(to[i], &columns[i], sizeof(FourFloats));
 }
 
 template <class T>
