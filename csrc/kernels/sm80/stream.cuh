@@ -4,7 +4,6 @@
 
 #include "math/score.cuh"
 #include "sm80/mma.cuh"
-#include "work/schedule.cuh"
 #include "work/tile_table.cuh"
 
 namespace jaxflash::sm80 {

@@ -212,9 +212,9 @@ JF_INLINE void start_product(Fragment<kCols>& to, Left&& left, Right right) {
 
 // For a group whose registers an earlier one's begin_products() has covered. A second fence would
 // leave the tensor cores idle for a moment.
-template <int kDepth, Accumulate kMode, bool kDivides = false, int kCols, class Left, class Right>
+template <int kDepth, Accumulate kMode, int kCols, class Left, class Right>
 JF_INLINE void follow_with_product(Fragment<kCols>& to, const Left& left, Right right) {
-  issue_product<kDepth, kMode, kDivides>(to, left, right);
+  issue_product<kDepth, kMode>(to, left, right);
   commit_products();
 }
 

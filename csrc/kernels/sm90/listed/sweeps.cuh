@@ -5,7 +5,7 @@
 // leading block has reached, and wraps round.
 #pragma once
 
-#include "sm90/wgmma.cuh"
+#include "async/pipeline.cuh"
 
 namespace jaxflash::sm90 {
 

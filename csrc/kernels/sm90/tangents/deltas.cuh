@@ -8,6 +8,7 @@
 
 #include "math/row_dot.cuh"
 #include "sm90/tangents/query_side.cuh"
+#include "work/backward_scratch.cuh"
 
 namespace jaxflash::sm90 {
 

@@ -13,7 +13,6 @@
 
 #include "sm90/forward/query_pipeline.cuh"
 #include "sm90/tangents/pairs.cuh"
-#include "work/backward_scratch.cuh"
 
 namespace jaxflash::sm90 {
 
