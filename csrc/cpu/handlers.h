@@ -9,7 +9,7 @@
 //   out, d_out   (B, T, N, Dv)    remainder        like out, uint16: see remainder.h
 //
 // The inputs are query, key, value and the sides: scale, sequences, bias, slopes, sinks, seeds,
-// live_keys and any number of patterns, each (B, sequences, heads, rows, cols). All but the query
+// live_keys and up to 64 patterns, each (B, sequences, heads, rows, cols). All but the query
 // may be shared along batch axes, as side.h says. Left out are an option that is off, a d_lse that
 // is zero and a remainder or a gradient that is not wanted.
 //

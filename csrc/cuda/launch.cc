@@ -239,7 +239,7 @@ class CallSite {
   static inline ffi::TypeId id = XLA_FFI_UNKNOWN_TYPE_ID;
 
   // Null in an executable that a release without this state serialised, which XLA restores with
-  // none. Such a call reads its launch list every time, as it did then.
+  // none. Such a call reads its launch list every time.
   static CallSite* Of(const ffi::Context& context) {
     const auto site = context.get<ffi::State<CallSite>>();
     return site.has_value() ? *site : nullptr;

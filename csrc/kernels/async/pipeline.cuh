@@ -7,8 +7,8 @@ namespace jaxflash {
 
 constexpr int kGroupThreads = 128, kGroupWarps = 4;
 
-// Warpgroup 0 only loads, and the next may only convert what it loads. They give their registers to
-// the others. The totals must fit what the launch allocated, or the consumers wait for ever.
+// Divides a block's registers among the roles of divide_roles(). Consumers get all that the others
+// can spare. The totals must fit what the launch allocated, or the consumers wait for ever.
 template <int kGroups, int kBlocks, int kLeastForProducer, int kLeastForConverter, int kConverters>
 struct Registers {
   static constexpr int kMost = 240, kConsumers = kGroups - 1 - kConverters;

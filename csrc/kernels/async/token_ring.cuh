@@ -19,7 +19,8 @@ struct TokenTile {
   bool has_dead_rows = false;
   const u32* const* live_words = nullptr;  // in shared memory, which spares registers
 
-  // `may_have_some` is false for a tile that the mask does not cut.
+  // `may_have_some` is false for a tile that the mask does not cut. Otherwise the tile must not be
+  // packed, nor start before its array.
   template <int kRows>
   JF_INLINE TokenTile with_dead_rows(bool may_have_some, const u32* const* words) const {
     TokenTile tile = *this;

@@ -9,7 +9,7 @@ namespace jaxflash {
 struct WidenPagesParams {
   Tensor key_cache, value_cache, key_scales, value_scales;
   Tensor keys, values;
-  int blocks_each;  // sequence
+  int blocks_each;  // for each sequence
   Problem problem;
 };
 

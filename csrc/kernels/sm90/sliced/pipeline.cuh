@@ -192,7 +192,7 @@ struct Multiplier {
 };
 
 // Runs a block. Kernel has
-//   Shared                        which derives from Stages
+//   Shared                        Stages, or what derives from it
 //   items(params)                 how many there are
 //   Left, Right, Group            each made of its first member and `params`, with run(work)
 // Its Work has describe(params, index). Right must request the next item, once for each.
