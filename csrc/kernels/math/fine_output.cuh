@@ -4,8 +4,9 @@
 // short, by more the longer it is. Two things undo that:
 //   - With Config::kKeepsRemainder, they also sum the rounded probabilities, times kUnit. That sum
 //     falls short alike, as kUnit's products have as many bits as the values'.
-//   - With Config::kSettlesEvery, the sums move to local memory after that many steps, and start
-//     again from zero.
+//   - With Config::kSettlesEvery, the sums' upper 16 bits move aside after that many steps, so
+//     that the sums are small again. They wait in local memory, or with Config::kHoldsSettled in
+//     registers.
 #pragma once
 
 #include "core/tile.cuh"
@@ -29,11 +30,16 @@ struct Remainder {
 
 template <class Config, int kChannels>
 class FineSums {
-  static constexpr int kEvery = Config::kSettlesEvery, kFours = kChannels / 8;
+  static constexpr int kEvery = Config::kSettlesEvery, kPairs = kChannels / 4;
+  static constexpr bool kIsHeld = requires { requires Config::kHoldsSettled; };
 
  public:
   // A variable of its own, or all around it would leave the registers too.
-  using Room = float4[kFours + 2];
+  struct alignas(16) Settled {
+    u32 out[kPairs], weights;
+    PerRow decay;  // what they have yet to shrink by
+  };
+  using Room = Settled[kIsHeld ? 1 : 2];
 
   Fragment<8> weights;  // each column has its row's whole sum
 
@@ -41,25 +47,25 @@ class FineSums {
 
   JF_INLINE void scale(PerRow shrink, Room& room) {
     weights.scale(shrink);
-    if (has_settled())
-      decay(room) = times(decay(room), {shrink[0], shrink[0], shrink[1], shrink[1]});
+    if (has_settled()) in(room).decay[0] *= shrink[0], in(room).decay[1] *= shrink[1];
   }
 
   // Returns whether it is time to settle.
   JF_INLINE bool count_step() { return kEvery > 0 && ++steps_ % greater(kEvery, 1) == 0; }
 
   JF_INLINE void settle(Fragment<kChannels>& out, Room& room) {
-    if (steps_ > kEvery) add_settled(out, room);
-    JF_UNROLL for (int n = 0; n < kFours; ++n)
-      at(room, n) = out.four(4 * n);
-    if (Config::kKeepsRemainder) at(room, kFours) = weights.four(0);
-    out.clear(), weights.clear();
-    decay(room) = {1.f, 1.f, 1.f, 1.f};
+    if (steps_ > kEvery) add_settled(out, in(room));
+    Settled settled = {{}, 0, 1.f};
+    JF_UNROLL for (int n = 0; n < kPairs; ++n)
+      settled.out[n] = take_upper_halves(out[2 * n], out[2 * n + 1]);
+    if (Config::kKeepsRemainder) settled.weights = take_upper_halves(weights[0], weights[2]);
+    in(room) = settled;
   }
 
   // Once nothing will shrink any more.
   JF_INLINE void gather(Fragment<kChannels>& out, Room& room) {
-    if (has_settled()) add_settled(out, room);
+    if (has_settled()) add_settled(out, in(room));
+    if (kIsHeld) in(room) = {};  // which frees its registers until the next sums start
   }
 
   // What turns the sums into the fine output. `unseen` is the weight that no product had.
@@ -74,21 +80,31 @@ class FineSums {
 
  private:
   // The compiler cannot know that the grid has one row, and so keeps the room in memory.
-  static JF_INLINE float4& at(Room& room, int n) { return room[n + blockIdx.y]; }
-
-  // What the settled sums have yet to shrink by.
-  static JF_INLINE float4& decay(Room& room) { return at(room, kFours + 1); }
-  static JF_INLINE float4 times(float4 a, float4 b) {
-    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
-  }
+  static JF_INLINE Settled& in(Room& room) { return room[kIsHeld ? 0 : blockIdx.y]; }
 
   JF_INLINE bool has_settled() const { return kEvery > 0 && steps_ >= kEvery; }
 
-  JF_INLINE void add_settled(Fragment<kChannels>& out, Room& room) {
-    const float4 factors = decay(room);
-    JF_UNROLL for (int n = 0; n < kFours; ++n)
-      out.add_four(4 * n, times(at(room, n), factors));
-    if (Config::kKeepsRemainder) weights.add_four(0, times(at(room, kFours), factors));
+  // It leaves exactly the rest of each.
+  static JF_INLINE u32 take_upper_halves(float& low, float& high) {
+    const u32 both = upper_halves(low, high);
+    const Pair taken = Bfloat16::unpack(both);
+    // In C++, the differences would get new registers, and ptxas would serialise the products.
+    asm volatile("sub.f32 %0, %0, %2; sub.f32 %1, %1, %3;"
+                 : "+f"(low), "+f"(high)
+                 : "f"(taken.low), "f"(taken.high));
+    return both;
+  }
+
+  JF_INLINE void add_settled(Fragment<kChannels>& out, const Settled settled) {
+    JF_UNROLL for (int i = 0; i < out.kSize; i += 2) {
+      const Pair own = Bfloat16::unpack(settled.out[i / 2]);
+      const float decay = settled.decay[out.half(i)];
+      out[i] = fmaf(own.low, decay, out[i]), out[i + 1] = fmaf(own.high, decay, out[i + 1]);
+    }
+    if (!Config::kKeepsRemainder) return;
+    const Pair own = Bfloat16::unpack(settled.weights);
+    weights[0] = fmaf(own.low, settled.decay[0], weights[0]);
+    weights[2] = fmaf(own.high, settled.decay[1], weights[2]);
   }
 
   u32 steps_;

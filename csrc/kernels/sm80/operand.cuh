@@ -115,17 +115,19 @@ struct GlobalOperand {
   }
 
  private:
+  // NVRTC 13.0 emits broken code for load_global() here.
+  static JF_INLINE u32 two_bytes(Value* pair) {
+    return *reinterpret_cast<const unsigned short*>(pair);
+  }
+
   JF_INLINE u32 term_of(Value* pair, int row, int term) const {
     if constexpr (kHasScales) {
-      const float4 wide = scaled<Element, Value>(
-          load_global(reinterpret_cast<const unsigned short*>(pair)), load_global(scale_at(row)));
+      const float4 wide = scaled<Element, Value>(two_bytes(pair), load_global(scale_at(row)));
       u32 terms[kTerms];
       split_pair<Element>({wide.x, wide.y}, terms);
       return terms[term];
     } else if constexpr (sizeof(Value) == 1) {
-      return term ? 0
-                  : widen<Element, Value>(
-                        load_global(reinterpret_cast<const unsigned short*>(pair)));
+      return term ? 0 : widen<Element, Value>(uint2{two_bytes(pair), 0}).x;
     } else if constexpr (sizeof(Value) == 4) {
       u32 terms[kTerms];
       split_pair<Element>({load_global(pair), load_global(pair + 1)}, terms);

@@ -28,6 +28,7 @@ class Config:
     kTrimsFirstTile: bool  # see forward/group.cuh
     kRunsOn: bool
     kHopes: bool  # see forward/hopeful_steps.cuh
+    kHoldsSettled: bool  # see fine_output.cuh
 
 
 def _pairs(request: Request) -> bool:
@@ -138,6 +139,11 @@ def _hopes(request: Request, tiling: Tiling) -> bool:
     return is_suited and is_plain and not (request.spec.mask_functions and tiling.tile_q > 128)
 
 
+def _holds_settled(request: Request, tiling: Tiling) -> bool:
+    has_registers = tiling.tile_q == 128 and request.sizes.value_dim <= 128
+    return request.settled_keys > 0 and has_registers and request.features.count <= 1
+
+
 def _runs_on(request: Request, tiling: Tiling) -> bool:
     """Not if the next queries need the only stage, since they then load while the output is
     written. With a remainder, a second copy of that code pays only on long rows."""
@@ -174,6 +180,7 @@ def _plan(request: Request) -> ForwardPlan:
         kTrimsFirstTile=trims,
         kRunsOn=_runs_on(request, tiling),
         kHopes=_hopes(request, tiling),
+        kHoldsSettled=_holds_settled(request, tiling),
     )
     return forward_tiles.plan(
         request, replace(tiling, config=config, clears_padding=_clears_padding(request, tiling))
