@@ -79,19 +79,25 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   }
 
   // The parts of update(), for a warp that has several softmaxes and lets them branch as one.
-  template <int kCols>
+  template <bool kHopes = false, int kCols>
   JF_INLINE bool max_may_stay(const Fragment<kCols>& products, PerRow factor) {
-    bool stays = true;
-    JF_UNROLL for (int r = 0; r < 2; ++r)
-      stays &= fmaf(upper_bound(products, r), factor[r], -max[r]) <= kSlack & may_lag(r);
     track_peaks(products, factor);
+    bool stays = knows_peaks();
+    JF_UNROLL for (int r = 0; r < 2; ++r)
+      stays &= fmaf(upper_bound(products, r), factor[r], -max[r]) <= kSlack & may_lag(r, kHopes ? kSlackOfSums : kSlack);
     return stays;
   }
 
-  JF_INLINE bool may_lag(int r) const {
-    constexpr float kMost = kLargeScore - kSlackOfSums;
-    // `highest` misses negative scores, so a negative maximum may not lag. Its bits are larger.
-    return kTracksPeak ? __float_as_uint(max[r]) <= __float_as_uint(kMost) : fabsf(max[r]) <= kMost;
+  JF_INLINE bool may_lag(int r, float slack) const { return fabsf(max[r]) <= kLargeScore - slack; }
+
+  // `highest` misses negative scores, so a row that has no others needs its true maximum.
+  JF_INLINE bool knows_peaks() const {
+    bool knows = true;
+    if constexpr (kTracksPeak) {
+      JF_UNROLL for (int r = 0; r < 2; ++r)
+        knows &= max[r] >= 0.f | this->highest[r] > 0.f;
+    }
+    return knows;
   }
 
   template <int kCols>
@@ -189,7 +195,7 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
       const bool counts = !kClears || row < length;
       const float top = counts ? fmaxf(max[r], own_sink) : kLowest;
       const float weight = fast_exp2((max[r] - top) * kLog2E) * (1.f / (1 << kLift));
-      const float of_keys = sum_over_row(sum[r] + settled[r]) * weight;
+      const float sum_of_row = sum_over_row(sum[r] + settled[r]), of_keys = sum_of_row * weight;
       const float total = counts ? of_keys + fast_exp2((own_sink - top) * kLog2E) : 0.f;
       normalisers.factors[r] = total == 0.f ? 0.f : weight * fast_reciprocal(total);
       normalisers.unseen[r] = fast_exp2((own_sink - max[r]) * kLog2E);
@@ -197,7 +203,7 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
       if constexpr (sizeof(Stats) == sizeof(RowStats)) {
         if (lane_index() % 4 == 0 && stats.has(row)) *stats.at(row, 0) = row_stats(top, total);
       } else {
-        const float largest = largest_score(r);
+        const float largest = largest_score(r, sum_of_row);
         if (lane_index() % 4 == 0 && stats.has(row))
           *stats.at(row, 0) = {top, row_stats(top, total).log_sum, counts ? largest : -infinity()};
       }
@@ -219,10 +225,9 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
 
  private:
   // Of a whole row, by the whole warp. Only the sum shows a NaN, or that no score was visible.
-  JF_INLINE float largest_score(int r) const {
+  JF_INLINE float largest_score(int r, float total) const {
     float positive = 0.f;
     if constexpr (kTracksPeak) positive = max_over_row(this->highest[r]);
-    const float total = sum_over_row(sum[r] + settled[r]);
     if (total > 0.f) return positive > 0.f ? positive : max[r];
     return total == 0.f ? -infinity() : total;
   }

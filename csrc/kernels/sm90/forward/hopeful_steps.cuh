@@ -14,7 +14,8 @@ namespace jaxflash::sm90 {
 template <class Config, class Consumer>
 struct HopefulSteps {
   using Group = ForwardGroup<Config>;
-  using Exponent = typename decltype(Group::softmax)::Exponent;
+  using Softmax = decltype(Group::softmax);
+  using Exponent = typename Softmax::Exponent;
   using TileScorer = Scorer<Config, false, Config::kTileKv>;
   // Of each thread's, found while the product with the values still runs.
   static constexpr int kEarlyWeights = Group::kChannels > 96 ? Config::kTileKv * 3 / 16 : 0;
@@ -52,7 +53,7 @@ struct HopefulSteps {
       }
       const PerRow sums = weigh(exponent);
       softmax.track_peaks(group.scores, factor);
-      const bool fits = __all_sync(kAllLanes, softmax.is_within_slack(sums));
+      const bool fits = __all_sync(kAllLanes, softmax.is_within_slack(sums) & softmax.knows_peaks());
       const bool settles = group.fine.count_step();
       if (hopes & fits & !settles & !is_last) {
         softmax.add(sums);
@@ -74,12 +75,13 @@ struct HopefulSteps {
 
  private:
   JF_INLINE bool max_may_lag() const {
-    return __all_sync(kAllLanes, group.softmax.may_lag(0) & group.softmax.may_lag(1));
+    const auto may_lag = [&](int r) { return group.softmax.may_lag(r, Softmax::kSlackOfSums); };
+    return __all_sync(kAllLanes, may_lag(0) & may_lag(1));
   }
 
   template <int kCols>
   JF_INLINE bool max_may_stay(const Fragment<kCols>& scores, PerRow factor) {
-    return __all_sync(kAllLanes, group.softmax.max_may_stay(scores, factor));
+    return __all_sync(kAllLanes, group.softmax.template max_may_stay<true>(scores, factor));
   }
 
   JF_INLINE Exponent raise_max(PerRow factor) {

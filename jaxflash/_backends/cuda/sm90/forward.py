@@ -141,7 +141,7 @@ def _hopes(request: Request, tiling: Tiling) -> bool:
 
 def _holds_settled(request: Request, tiling: Tiling) -> bool:
     has_registers = tiling.tile_q == 128 and request.sizes.value_dim <= 128
-    return request.settled_keys > 0 and has_registers and request.features.count <= 1
+    return request.settled_keys > 0 and has_registers and request.features.count == 0
 
 
 def _runs_on(request: Request, tiling: Tiling) -> bool:
