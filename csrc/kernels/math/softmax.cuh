@@ -84,7 +84,8 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
     track_peaks(products, factor);
     bool stays = knows_peaks();
     JF_UNROLL for (int r = 0; r < 2; ++r)
-      stays &= fmaf(upper_bound(products, r), factor[r], -max[r]) <= kSlack & may_lag(r, kHopes ? kSlackOfSums : kSlack);
+      stays &= fmaf(upper_bound(products, r), factor[r], -max[r]) <= kSlack &
+               may_lag(r, kHopes ? kSlackOfSums : kSlack);
     return stays;
   }
 

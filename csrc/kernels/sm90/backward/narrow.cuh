@@ -98,8 +98,8 @@ struct NarrowGroup {
     Step step = {params, shared, work, count, warp, {0, 16 * warp}};
     Packed probs, d_scores;
     find_scores(step, probs, d_scores);
-    const auto issue_dv = [&] {
-      issue_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows());
+    const auto issue_dv = [&](auto before) {
+      issue_product<kTileQ, kAdd>(dv, probs, shared.gradients(count).summed_along_rows(), before);
     };
     const auto issue_dk = [&](auto before) {
       issue_product<kTileQ, kAdd>(dk, d_scores, shared.queries(count).summed_along_rows(), before);
@@ -115,22 +115,28 @@ struct NarrowGroup {
     if constexpr (Config::kFindsDq) {
       const auto store = [&] { shared.exchange_of(count).store(d_scores, 16 * warp, 0); };
       const auto exchange = [&] {
-        // With a third buffer, the turns show that the other group is done with this one.
-        if (Config::kExchanges == 2) shared.exchange_ring.acquire(count);
         store();
         shared.announce_exchange(count);
       };
-      if (kEndsDvFirst) begin_products(dv, probs), issue_dv(), commit_products();
-      if (!kStoresLate) exchange();
+      const auto acquire = [&] {
+        // With a third buffer, the turns show that the other group is done with this one.
+        if (Config::kExchanges == 2) shared.exchange_ring.acquire(count);
+      };
+      if (kEndsDvFirst) begin_products(dv, probs), issue_dv(DoNothing{}), commit_products();
+      if (!kStoresLate) acquire(), exchange();
       // Never true, but without it ptxas puts the packing off until dq needs those registers.
       if (kStoresLate && gridDim.y == 0) store();
       if (!kPassesEarly) turns.pass();
       if (kEndsDvFirst) await_products<0>(dv, probs);
-      const auto issue_others = [&](auto before_last) {
-        if (kStoresLate) exchange();
+      const auto issue_others = [&](auto read_turn, auto before_last) {
+        if (kStoresLate) acquire();
         if (!kEndsDvFirst) pin(dv), pin(probs);
         begin_products(dk, d_scores);
-        if (!kEndsDvFirst) issue_dv();
+        if (!kEndsDvFirst) {
+          issue_dv([&](int number, int) {
+            if (kStoresLate && number == 2) read_turn(), exchange();
+          });
+        }
         issue_dk([&](int number, int count) {
           if (number == count - 1) before_last();
         });
@@ -139,7 +145,7 @@ struct NarrowGroup {
       owed_slope = step.d_slope;
     } else {
       begin_products(dv, dk, probs, d_scores);
-      issue_dv(), commit_products();
+      issue_dv(DoNothing{}), commit_products();
       turns.pass();
       issue_dk(DoNothing{}), commit_products();
       end_step();
@@ -191,17 +197,23 @@ struct NarrowGroup {
       share.start([&](int query) { return shared.exchange_of(step).summed_along_rows(query); },
                   shared.keys(keys));
     };
+    Turn turn;
+    Additions to;
+    const auto read_turn = [&] {
+      turn = is_owed || !Config::kFindsSlopes ? shared.turns[step] : Turn{};
+      to = share.additions(turn, is_owed);
+      asm volatile("" : "+l"(to.sums));  // so the additions can start as soon as the product ends
+    };
     if (!Config::kFindsSlopes) start();
-    const Turn turn = is_owed || !Config::kFindsSlopes ? shared.turns[step] : Turn{};
-    Additions to = share.additions(turn, is_owed);
-    asm volatile("" : "+l"(to.sums));   // so the additions can start as soon as the product ends
+    if (kIsAlone || !kStoresLate) read_turn();
     if (Config::kFindsSlopes) start();  // which spills in the other order
     if constexpr (kIsAlone) {
       await_products<0>(share), share.add(to);
     } else if constexpr (kTileQ > 64) {
-      issue_others([] {}), await_earlier_products(share), share.add(to);
+      issue_others(read_turn, [] {}), await_earlier_products(share), share.add(to);
     } else {  // half before the last instruction, which keeps the tensor cores busy longer
-      issue_others([&] { await_earlier_products(share), share.add(to, 0, 2), begin_products(); });
+      issue_others(read_turn,
+                   [&] { await_earlier_products(share), share.add(to, 0, 2), begin_products(); });
       commit_products(), share.add(to, 1, 2);
     }
     const bool writes = share.writes(turn);

@@ -104,7 +104,7 @@ struct SumTurns {
   JF_INLINE void wait(u32 step) { granted.wait(step); }
   JF_INLINE Turn operator[](u32 step) const { return turns[step % kSlots]; }
   JF_INLINE const DqTarget<Config>& target(u32 step) const { return targets[step % kSlots]; }
-  JF_INLINE void end(u32 step) { added[step % kSlots].arrive(); }
+  JF_INLINE void end(u32 step, bool condition = true) { added[step % kSlots].arrive(condition); }
 };
 
 }  // namespace jaxflash::sm90

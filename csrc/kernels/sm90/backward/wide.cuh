@@ -5,6 +5,9 @@
 //   scores = q k^T            d_probs = d_out v^T
 // They divide dk and dv as panel_group.cuh says, and with Config::kFindsDq, dq as dq_share.cuh
 // says. Otherwise query_gradient.cuh finds that.
+//
+// Adding to dq takes longer than dv's and dk's products. So the additions of its third panel wait
+// until the groups meet in the next step, when shared memory is idle.
 #pragma once
 
 #include "sm90/backward/dq_share.cuh"
@@ -15,7 +18,11 @@ namespace jaxflash::sm90 {
 template <class Config, int kGroup>
 struct WideGroup : PanelGroup<Config, kGroup> {
   static constexpr int kOwnKeys = Config::kTileKv / 2;
+  static constexpr Turn kNothingOwed = {0, false, true};  // as a last turn writes at once
   static_assert(Config::kTileQ == 64 && !Config::kFindsSlopes);
+
+  DqShare<Config> share = {this->params.scratch, this->warp};
+  Turn owed = kNothingOwed;
 
   // Returns whether this was the keys' last step.
   JF_INLINE bool run(const BackwardWork<Config>& work) {
@@ -29,22 +36,30 @@ struct WideGroup : PanelGroup<Config, kGroup> {
     step.find_gradients(d_scores, probs, terms);
     this->share_gradients(step, d_scores);
     if constexpr (Config::kFindsDq) {
-      add_shared_and_dq(step.tile.is_last());
+      add_owed(), add_shared_and_dq(step.tile.is_last());
     } else {
       this->add_shared([] {});
     }
     return step.tile.is_last();
   }
 
-  // The additions to dq take longer than dv's and dk's products. So dq's products go first,
-  // the smaller one before the other, and the additions are spread over all that follow.
+  JF_INLINE void end_item() {
+    if constexpr (Config::kFindsDq) add_owed(), owed = kNothingOwed;
+  }
+
+ private:
+  JF_INLINE void add_owed() {
+    share.third.add(share.of_third(share.additions(owed)));
+    this->shared.turns.end(this->count - 1, !share.writes(owed));
+  }
+
+  // The first two panels' product goes first, and its additions are spread over all that follow.
   JF_INLINE void add_shared_and_dq(bool is_last) {
     static_assert(DqShare<Config>::kHasThird);
-    // Of dv's and dk's instructions, the first two and the last two have no additions before them.
-    constexpr int kParts = 4 * (decltype(this->dv)::kCount + decltype(this->dk)::kCount) - 4;
+    constexpr int kLead = 3;  // instructions of dv, which run while it waits for that product
+    constexpr int kParts = 4 * (decltype(this->dv)::kCount + decltype(this->dk)::kCount) - kLead;
     auto& shared = this->shared;
     const u32 step = this->count++;
-    DqShare<Config> share = {this->params.scratch, this->warp};
     shared.turns.wait(step);
     const Turn turn = shared.turns[step];
     const Additions to = share.additions(turn);
@@ -53,16 +68,9 @@ struct WideGroup : PanelGroup<Config, kGroup> {
 
     shared.exchange_ring.wait(step);
     begin_products(this->dv, this->dk);
-    share.third.issue(d_scores, shared.k[0]);
+    share.first.issue(d_scores, shared.k[0]);
     commit_products();
-    share.first.issue(d_scores, shared.k[0], [&](int number, int count) {
-      if (number != count / 2) return;
-      await_earlier_products(share.third.dq);
-      share.third.add(share.of_third(to));
-      begin_products();
-    });
-    commit_products();
-    int part = -2;
+    int part = -kLead;
     const auto add = [&](int, int) {
       if (part == 0) await_earlier_products(share.first.dq);
       if (part >= 0 && part < kParts) share.first.add(to, part, kParts), begin_products();
@@ -70,11 +78,12 @@ struct WideGroup : PanelGroup<Config, kGroup> {
     };
     this->dv.template issue<64>(shared.gradients(step), exchange.probs, add);
     this->dk.template issue<64>(shared.queries(step), exchange.d_scores, add);
+    share.third.issue(d_scores, shared.k[0]);
     commit_products();
 
+    await_products<0>(this->dv, this->dk, share.third.dq);
     shared.k_ring.release(0, is_last);
-    if (!share.writes(turn)) shared.turns.end(step);
-    await_products<0>(this->dv, this->dk);
+    owed = turn;
     shared.d_out_ring.release(step);
     shared.q_ring.release(step);
     if (share.writes(turn)) share.write(turn, shared.turns, step), shared.turns.end(step);

@@ -53,7 +53,8 @@ struct HopefulSteps {
       }
       const PerRow sums = weigh(exponent);
       softmax.track_peaks(group.scores, factor);
-      const bool fits = __all_sync(kAllLanes, softmax.is_within_slack(sums) & softmax.knows_peaks());
+      const bool fits =
+          __all_sync(kAllLanes, softmax.is_within_slack(sums) & softmax.knows_peaks());
       const bool settles = group.fine.count_step();
       if (hopes & fits & !settles & !is_last) {
         softmax.add(sums);
