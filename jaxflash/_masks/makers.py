@@ -68,7 +68,12 @@ def blocks(layout: ArrayLike, size: int | tuple[int, int]) -> Mask:
             f"`layout` is {describe(given)}, but must be booleans or integers with 2 to 4 axes. "
             "For ones and zeros, pass `layout != 0`."
         )
-    pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    pair = size if isinstance(size, tuple | list) else (size, size)
+    if len(pair) != 2:
+        raise ValueError(
+            f"`size` is {_values.describe(size)}, but must be one int, or a pair of them: a "
+            "block's queries and its keys."
+        )
     return Blocks(array, (check_size("size", pair[0]), check_size("size", pair[1])))
 
 

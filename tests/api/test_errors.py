@@ -205,6 +205,7 @@ WRONG_MASKS = {
         "Pass an int",
     ),
     "float_ids": (TypeError, lambda: masks.segments([0.5]), "`ids`", "float64", "pair"),
+    "three_block_sizes": (ValueError, lambda: masks.blocks([[True]], (1, 2, 3)), "`size`", "pair"),
     "layout_of_ones": (TypeError, lambda: masks.blocks([[1.0]], 4), "`layout`", "float64", "!= 0"),
     "flat_layout": (TypeError, lambda: masks.blocks([True], 4), "`layout`", "(1,)", "2 to 4 axes"),
     "block_size": (ValueError, lambda: masks.blocks([[True]], (4, -4)), "`size`", "-4", "count"),

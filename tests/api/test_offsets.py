@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_same_bits, make_step, run_jaxflash
 from compiling import default_platform, quick_jit
+from kernel_choice import lowered_marks
 from offsets import CASES, DOCUMENT, KINDS, assert_true_dq, dq_violation, problem_of, with_offsets
+from reference import random_array, random_problem
 
 import jaxflash
 
@@ -117,6 +119,26 @@ def test_a_long_row_whose_maximum_keeps_rising(backend):
     problem = dataclasses.replace(problem, bias=bias, constant=("bias",))
     step, arguments = make_step(problem, functools.partial(dense, num_splits=1))
     assert_accurate(problem, jax.device_get(quick_jit(step)(arguments)))
+
+
+def test_a_rising_maximum_shrinks_sums_that_wait_in_registers(backend):
+    problem = problem_of(length=130, heads=1, dim=128, key_length=13_000, is_causal=False)
+    query, key = problem.query.copy(), problem.key.copy()
+    query[..., 0], key[..., 0, 0] = 8, np.linspace(40, 0, 13_000)
+    problem = dataclasses.replace(problem, query=query, key=key)
+    step, arguments = make_step(problem, functools.partial(dense, num_splits=1))
+    assert "kHoldsSettled=True" in lowered_marks(lambda x: step(x), arguments)
+    assert_accurate(problem, jax.device_get(quick_jit(step)(arguments)))
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize(("length", "dim"), [(49, 64), (80, 128), (112, 32), (96, 64)])
+def test_a_forward_keeps_the_remainder_that_its_backward_reads(length, dim, reproducible):
+    """A shared bias's gradient may rule the short backward out, which the forward is not told."""
+    bias = random_array(2, length, length)
+    problem = random_problem(64, length, 2, dim, bias=bias, reproducible=reproducible)
+    marks = lowered_marks(*make_step(problem))
+    assert ("kKeepsRemainder=True" in marks) == ("short_backward" not in marks)
 
 
 def test_second_derivatives(backend):

@@ -67,7 +67,7 @@ OPTIONS = {
     "negated": dict(
         mask=~(masks.segments(IDS) & masks.from_function(lambda b, h, i, j: i % 3 < j % 5))
     ),
-    # For serving only.
+    # Those from here on are not tried alone.
     "decoding": dict(tokens=(BATCH, 1)),
     "drafts": dict(tokens=(BATCH, 8)),
     "short": dict(length=49),
@@ -75,7 +75,6 @@ OPTIONS = {
     "mixed": dict(tokens=(LENGTH,), cu_seqlens_q=np.arange(BATCH + 1, dtype=np.int32)),
     "tree": dict(mask=np.ones((40, 40), bool)),
     "alibi": dict(alibi_slopes=np.ones(HEADS, np.float32)),
-    "residual": dict(return_residual=True),
     "max_logit": dict(return_max_logit=True),
     "latent": dict(is_latent=True, key_heads=1),
     "fp8": dict(dtype=jnp.float8_e4m3fn),
@@ -100,6 +99,7 @@ COMBINATIONS = [
     *((256, name) for name in ("cap", "exact_cap", "array", "one_key_tile")),
     *((dim, "reproducible+grouped+scale") for dim in (64, 192, 256)),
     *((dim, "long+window") for dim in (64, 96, 256)),
+    (128, "long+split"),
     (256, "key_bias"),  # beside tiles that fill shared memory
     (256, "query_bias+exact_cap+array"),  # likewise, with the largest work items
     (96, "cap+slopes+dropout+segments"),
@@ -159,6 +159,8 @@ SERVING = [
     *(("sm_90", (128, 128), size, "decoding+window") for size in (1, 16)),
     ("sm_90", (128, 128), 16, "fp8+window"),
     ("sm_80", (128, 128), 16, "mixed+window"),
+    # These read the cache from global memory.
+    *(("sm_86", (1024, 1024), 16, f"decoding+float32+{x}_cache") for x in ("fp8", "int8")),
     ("sm_90", (128, 128), 16, "mixed+fp8"),
     ("sm_90", (256, 256), 16, "fp8"),
     ("sm_90", (256, 256), 3, "mixed+fp8+tree+cap"),

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from accuracy import assert_accurate, assert_same_bits, make_step
+from accuracy import assert_accurate, assert_same_bits, make_packed_step, make_step
 from caches import paginate
 from compiling import quick_jit
 from kernel_choice import lowered_marks
@@ -186,10 +186,12 @@ def small_card(fresh_traces, monkeypatch, name):
     monkeypatch.setattr(splits, "_PARTS_IN_L2", 0)
 
 
-@pytest.mark.parametrize("name", [x for x in CASES if "packed_tokens" not in x])
+@pytest.mark.parametrize("name", CASES)
 def test_each_case_takes_its_way(small_card, name):
     marks, make = CASES[name]
-    assert lowered_marks(*make_step(make())) >= set(marks)
+    problem = make()
+    step = make_packed_step(problem) if problem.spare_rows else make_step(problem)
+    assert lowered_marks(*step) >= set(marks)
 
 
 @pytest.mark.gpu

@@ -316,6 +316,7 @@ CASES = dict(
         training, 2, (70, 601), (2, 1), 64, is_causal=True, local_window_size=(100, 0)
     ),
     settled_sums=partial(training, 1, (130, 9000), (1, 1), 64, ragged=False, num_splits=1),
+    held_sums=partial(training, 1, (130, 9000), (1, 1), 128, ragged=False, num_splits=1),
     train_three_splits=partial(training, 2, (150, 900), (2, 1), 128, num_splits=3),
     varlen=varlen,
     ranked_documents=partial(on_a_small_card, ranked_documents),

@@ -114,8 +114,8 @@ def _run_padded(problem):
     return results | {name: in_layout(x) for name, x in _with_rows(results).items()}
 
 
-def _run_packed(problem):
-    """Spare rows hold NaN, and must come out empty. The results are padded again."""
+def make_packed_step(problem):
+    """Like `make_step`, for a problem with `spare_rows`. Those hold NaN."""
     before, after = problem.spare_rows
     options = options_of(problem)
     for name in ("bias", "segment_ids"):
@@ -129,6 +129,14 @@ def _run_packed(problem):
         tokens = x[problem.within_lengths()[name in _PER_KEY]]
         return np.pad(tokens, [(before, after)] + [(0, 0)] * (x.ndim - 2), constant_values=np.nan)
 
+    step, arguments = make_step(problem, jaxflash.varlen_attention, options)
+    return step, arguments | {x: pack(x, arguments[x]) for x in ARRAYS if arguments[x] is not None}
+
+
+def _run_packed(problem):
+    """Spare rows must come out empty. The results are padded again."""
+    before, after = problem.spare_rows
+
     def unpack(name, x):
         used, end = problem.within_lengths()[name in _PER_KEY], len(x) - after
         empty = -np.inf if name == "residual" else 0
@@ -138,8 +146,7 @@ def _run_packed(problem):
         padded[used] = x[before:end]
         return padded
 
-    step, arguments = make_step(problem, jaxflash.varlen_attention, options)
-    arguments |= {x: pack(x, arguments[x]) for x in ARRAYS if arguments[x] is not None}
+    step, arguments = make_packed_step(problem)
     results = jax.device_get(quick_jit(step)(arguments))
     return results | {name: unpack(name, x) for name, x in _with_rows(results).items()}
 

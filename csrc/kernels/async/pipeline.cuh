@@ -1,7 +1,7 @@
 // How the warps of a block divide the work and hand data to each other.
 #pragma once
 
-#include "core/ptx.cuh"
+#include "core/elements.cuh"
 
 namespace jaxflash {
 
@@ -94,8 +94,6 @@ struct Barrier {
   }
 };
 
-struct NoConverter {};
-
 template <class Config>
 JF_INLINE constexpr int resident_blocks() {
   if constexpr (requires { Config::kBlocks; }) {
@@ -108,7 +106,7 @@ JF_INLINE constexpr int resident_blocks() {
 // Runs a block: produce(shared, warp) in warpgroup 0, convert(shared, warp) in the next
 // kConverters, and consume(shared, warp) in the others. Each role's warps count from 0.
 template <class Config, class Shared, int kLeastForProducer, int kLeastForConverter = 0,
-          int kConverters = 0, class Produce, class Consume, class Convert = NoConverter>
+          int kConverters = 0, class Produce, class Consume, class Convert = DoNothing>
 JF_INLINE void divide_roles(Produce produce, Consume consume, Convert convert = {}) {
   using Budget = Registers<Config::kThreads / kGroupThreads, resident_blocks<Config>(),
                            kLeastForProducer, kLeastForConverter, kConverters>;

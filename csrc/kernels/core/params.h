@@ -33,6 +33,9 @@ struct Problem {
   JF_INLINE i64 head_index(int batch_index, int head) const {
     return i64(batch_index) * heads + head;
   }
+  JF_INLINE PageTable pages_of(int example, int page_size) const {
+    return {page_table.matrix<int>(example, 0), page_size, key_rows / page_size};
+  }
   JF_INLINE const Sequence& sequence(int example) const {
     return static_cast<const Sequence*>(sequences.data)[sequences.entry(example)];
   }

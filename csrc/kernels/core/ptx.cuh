@@ -1,4 +1,4 @@
-// Wrappers for single instructions.
+// Instructions that C++ has no words for, and the few idioms that every kernel builds from them.
 #pragma once
 
 #include "core/params.h"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "math/row_dot.cuh"
-#include "math/softmax.cuh"
 #include "work/backward_scratch.cuh"
 #include "work/tile_table.cuh"
 

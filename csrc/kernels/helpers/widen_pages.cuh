@@ -53,8 +53,7 @@ JF_INLINE void widen_pages(const WidenPagesParams& params) {
   if (tokens.empty()) return;
 
   __shared__ int rows[Config::kTokens];
-  const PageTable table = {problem.page_table.matrix<int>(example, 0), Config::kPageSize,
-                           problem.key_rows / Config::kPageSize};
+  const PageTable table = problem.pages_of(example, Config::kPageSize);
   if (threadIdx.x < tokens.size()) rows[threadIdx.x] = table.row(tokens.begin + threadIdx.x);
   __syncthreads();
   widen_tokens<Config, Config::kHeadDim>(params.keys, params.key_cache, params.key_scales, example,

@@ -31,9 +31,12 @@ struct Remainder {
 template <class Config, int kChannels>
 class FineSums {
   static constexpr int kEvery = Config::kSettlesEvery, kPairs = kChannels / 4;
-  static constexpr bool kIsHeld = requires { requires Config::kHoldsSettled; };
 
  public:
+  // Split keys leave too few registers.
+  static constexpr bool kIsHeld =
+      requires { requires Config::kHoldsSettled && !Config::kSplitsKeys; };
+
   // A variable of its own, or all around it would leave the registers too.
   struct alignas(16) Settled {
     u32 out[kPairs], weights;

@@ -11,7 +11,8 @@
 //   q          query warp                   each consumer warp, after the item's last scores
 //   arrived    key or value warp            each converting warp
 //   scales     bias warp                    each converting warp
-//   k, note    key or converting warps      each consumer warp, after the tile's last product
+//   k, note    key or converting warps,     each consumer warp, after the tile's last product
+//              and any that finds masks
 //   v          value or converting warps    each consumer warp, after the tile's probs * v
 //   bias       bias warp                    each consumer warp, after adding it
 //   turns      each consumer group lets the next one start its products
@@ -133,7 +134,7 @@ JF_INLINE void forward(const ForwardParams& params) {
   }
   keep_queries<Config, QueryShared<Config>>(params, [&](auto& shared, int warp) {
     typename ForwardGroup<Config>::Fine::Room settled;
-    if (Config::kHoldsSettled) settled[0] = {};
+    if (ForwardGroup<Config>::Fine::kIsHeld) settled[0] = {};
     ForwardConsumer<Config>{{params, shared, settled, warp}}.run();
   });
 }

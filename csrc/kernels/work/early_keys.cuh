@@ -21,10 +21,7 @@ JF_INLINE void for_each_early_run(const Problem& problem, int example, int first
 #pragma unroll 1
   for (int run = runs.end - 1 - first; run >= least; run -= stride) {
     int row = sequence.key_start + run * kRun;
-    if constexpr (kPageSize > 0) {
-      const auto numbers = problem.page_table.matrix<int>(example, 0);
-      row = PageTable{numbers, kPageSize, problem.key_rows / kPageSize}.row(row);
-    }
+    if constexpr (kPageSize > 0) row = problem.pages_of(example, kPageSize).row(row);
     fetch(row);
   }
 }

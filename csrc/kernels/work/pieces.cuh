@@ -27,11 +27,6 @@ struct alignas(16) SplitQuery {
   int parts;         // 0 past the sequence's length, where the pieces write nothing
 };
 
-// Every `stride`th item of a range.
-struct ItemRange {
-  u32 first, end, stride;
-};
-
 struct PieceCounts {
   u32 pieces, partials, split_queries;
 };

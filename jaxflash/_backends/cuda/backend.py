@@ -19,7 +19,7 @@ from jaxflash._backends.protocol import Backend, Implementation, Run
 from jaxflash._backends.slicing import on_slices
 from jaxflash._spec.call import Call
 from jaxflash._spec.dtypes import FP8
-from jaxflash._spec.operands import Gradients, Operands, Results
+from jaxflash._spec.operands import Gradients, Operands, Results, Wanted
 from jaxflash._spec.passes import (
     BACKWARD,
     BACKWARD_TANGENT,
@@ -77,13 +77,25 @@ def _without_live_queries(call: Call) -> Call:
     return replace(call, operands=Operands(query, key, value, sides._replace(live_queries=None)))
 
 
+def _may_read_remainder(call: Call, devices: int) -> bool:
+    """Whether a backward may. Its kernel depends on which gradients are wanted, as yet unknown."""
+    sides, function = call.operands.sides, call.spec.score_function
+    most = Wanted(
+        bias=sides.bias is not None,
+        slopes=sides.slopes is not None,
+        arrays=tuple(sorted(function.float_arrays)) if function else (),
+    )
+    requests = (_request(replace(call, wanted=x), devices) for x in (Wanted(), most))
+    kernels = (registry.find("backward", x) for x in requests)
+    # The gradient of sinks reads it even where the kernel does not.
+    return sides.sinks is not None or not all(x and x.sees_whole_rows for x in kernels)
+
+
 def _forward(call: Call, devices: int) -> Results:
     call, query = _without_live_queries(call), call.operands.query
-    # The gradient of sinks reads the remainder even where the backward kernel does not.
-    if call.spec.keeps_remainder and call.operands.sides.sinks is None:
+    if call.spec.keeps_remainder:
         plain = replace(call, spec=replace(call.spec, keeps_remainder=False))
-        backward = registry.find("backward", _request(plain, devices))
-        call = plain if backward and backward.sees_whole_rows else call
+        call = call if _may_read_remainder(plain, devices) else plain
     request = _request(call, devices)
     if query.dtype == FP8 and not registry.find("forward", request):  # bfloat16 holds it exactly
         widened = call.operands._replace(query=query.astype(jnp.bfloat16))

@@ -12,7 +12,8 @@
 //
 // A product of two operands in shared memory takes all its bandwidth, and other accesses wait. So
 // with Config::kHoldsTerms, a group makes none between its two runs of products. It reads the terms
-// before the first, and stores d_scores and adds to dq within the second.
+// before the first. In the second, it reads dq's turn and stores d_scores under dv's product, and
+// adds to dq under dk's.
 #pragma once
 
 #include "core/store.cuh"
@@ -22,9 +23,10 @@
 namespace jaxflash::sm90 {
 
 template <class Config, bool kIsNeeded = Config::kFindsDq>
-struct NarrowExchange : MatrixTile<typename Config::Element, Config::kTileKv, Config::kTileQ> {};
+struct NarrowExchange : AmongAllWarps<Config>,
+                        MatrixTile<typename Config::Element, Config::kTileKv, Config::kTileQ> {};
 template <class Config>
-struct NarrowExchange<Config, false> {};
+struct NarrowExchange<Config, false> : AmongAllWarps<Config> {};
 
 template <class Config>
 using NarrowShared = BackwardShared<Config, NarrowExchange<Config>>;

@@ -10,7 +10,7 @@
 namespace jaxflash::sm90 {
 
 template <class Config>
-struct PanelExchange {
+struct PanelExchange : AmongAllWarps<Config> {
   MatrixTile<typename Config::Element, Config::kTileQ, Config::kTileKv> probs, d_scores;
 };
 

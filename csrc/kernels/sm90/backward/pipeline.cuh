@@ -73,6 +73,12 @@ struct StepNote {
   HeadValues head;
 };
 
+// The arrivals at the barriers of an exchange that all computing warps write and read.
+template <class Config>
+struct AmongAllWarps {
+  static constexpr int kWriters = kBackwardWarps<Config>, kReadingWarps = kWriters;
+};
+
 template <class Config, class Exchange>
 struct BackwardShared {
   static constexpr int kStages = 2;
@@ -101,11 +107,7 @@ struct BackwardShared {
     v_ring.init(kBackwardWarps<Config>);
     q_ring.init(kBackwardWarps<Config> + Config::kFindsDq);
     d_out_ring.init(kBackwardWarps<Config>);
-    if constexpr (requires { Exchange::kGoesOneWay; }) {
-      exchange_ring.init(kGroupWarps, kGroupThreads);
-    } else {
-      exchange_ring.init(kBackwardWarps<Config>, kBackwardWarps<Config>);
-    }
+    exchange_ring.init(Exchange::kReadingWarps, Exchange::kWriters);
     if (bias.kIsPresent) bias_ring.init(kBackwardWarps<Config>);
     if (Config::kFindsDq) turns.init(kBackwardWarps<Config>);
     work.init(kBackwardWarps<Config> + 1 + Config::kFindsDq);

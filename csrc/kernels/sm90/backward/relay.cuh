@@ -15,7 +15,7 @@ namespace jaxflash::sm90 {
 
 template <class Config>
 struct RelayedWeights {
-  static constexpr bool kGoesOneWay = true;
+  static constexpr int kWriters = kGroupThreads, kReadingWarps = kGroupWarps;
   float4 fours[Config::kTileQ / 8][kGroupThreads];
 };
 

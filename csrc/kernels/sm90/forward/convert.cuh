@@ -1,7 +1,6 @@
 // What the converting warps do to an 8-bit tile between its arrival and the products.
 #pragma once
 
-#include "async/pipeline.cuh"
 #include "core/store.cuh"
 #include "sm90/wgmma.cuh"
 

@@ -40,6 +40,7 @@ struct QueryProducer {
   static constexpr int kTileQ = Config::kTileQ, kTileKv = Config::kTileKv;
 
   static constexpr bool kIsBackward = requires(Params params) { params.d_out; };
+  static_assert(!Config::kHasDeadQueries || Config::kPackedHeads == 1, "see TokenTile::dead_rows");
 
   const Params& params;
   Shared& shared;

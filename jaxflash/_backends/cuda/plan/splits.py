@@ -34,6 +34,13 @@ def _has_level_items(request: Request) -> bool:
     return not (spec.is_banded or request.features.has_pattern or spec.sequences > 1)
 
 
+def _items(request: Request, tiling: Tiling, parts: int = 1) -> int:
+    """On one device."""
+    sizes = request.sizes
+    key_tiles = sizes.batch * sizes.kv_heads * ceil_div(sizes.key_length, tiling.tile_kv)
+    return ceil_div(parts * key_tiles, request.partition.devices)
+
+
 def shared_query_bytes(request: Request, sums_dq: bool) -> int:
     """What a head's key tiles all need in L2: its queries, output gradients and float32 sums."""
     sizes = request.sizes
@@ -46,9 +53,8 @@ def shared_query_bytes(request: Request, sums_dq: bool) -> int:
 
 def query_splits(request: Request, tiling: Tiling, head_bytes: int = 0) -> QuerySplits:
     """A block sums a GQA group itself, unless blocks would be too few, or L2 too small for them."""
-    sizes, partition, group = request.sizes, request.partition, request.group
+    sizes, group, items = request.sizes, request.group, _items(request, tiling)
     key_tiles = ceil_div(sizes.key_length, tiling.tile_kv)
-    items = ceil_div(sizes.batch * sizes.kv_heads * key_tiles, partition.devices)
     # One long document's items would otherwise outlast all the others.
     waves = 6 if _has_documents(request.spec) else 1.9
     # Key tiles start at any time, so all the queries of those that run should stay in L2.
@@ -96,8 +102,7 @@ def _may_reorder_steps(request: Request) -> bool:
 
 def divided_items(request: Request, tiling: Tiling, splits: QuerySplits) -> DividedItems:
     sizes, spec, blocks = request.sizes, request.spec, request.multiprocessors(tiling)
-    items = sizes.batch * sizes.kv_heads * splits.parts * ceil_div(sizes.key_length, tiling.tile_kv)
-    items = ceil_div(items, request.partition.devices)
+    items = _items(request, tiling, splits.parts)
     steps = request.group // splits.group_splits * ceil_div(sizes.query_length, tiling.tile_q)
     if not (_may_reorder_steps(request) and steps >= _LEAST_DIVIDED_STEPS and items > blocks):
         return DividedItems()
@@ -163,9 +168,8 @@ def walks_up(request: Request) -> bool:
 
 def ranks_keys(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bool) -> bool:
     """Worth it where only the device knows how long the items are, and a block gets a few."""
-    sizes, spec, blocks = request.sizes, request.spec, request.multiprocessors(tiling)
-    items = sizes.batch * sizes.kv_heads * splits.parts * ceil_div(sizes.key_length, tiling.tile_kv)
-    is_few = 1 < items / request.partition.devices / blocks < 12
+    spec, blocks = request.spec, request.multiprocessors(tiling)
+    is_few = 1 < _items(request, tiling, splits.parts) / blocks < 12
     is_uneven = spec.is_ragged or request.features.has_pattern
     return is_few and is_uneven and not (has_turns and spec.reproducible)
 

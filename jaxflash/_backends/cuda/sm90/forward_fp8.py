@@ -12,7 +12,7 @@ from jaxflash._backends.cuda.work import forward_pass
 from jaxflash._backends.protocol import dtypes, names
 
 _TEMPLATE = family.template("forward_fp8", "ForwardParams")
-_STAGES = [Stages(*x) for x in ((2, 4, 2, 0, 2), (2, 2, 2, 0, 2), (1, 2, 2, 0, 2))]
+_STAGES = [Stages(query=q, key=k, value=2, value_arrivals=2) for q, k in ((2, 4), (2, 2), (1, 2))]
 
 
 @dataclass(frozen=True, kw_only=True)
