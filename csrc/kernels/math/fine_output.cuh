@@ -5,8 +5,8 @@
 //   - With Config::kKeepsRemainder, they also sum the rounded probabilities, times kUnit. That sum
 //     falls short alike, as kUnit's products have as many bits as the values'.
 //   - With Config::kSettlesEvery, the sums' upper 16 bits move aside after that many steps, so
-//     that the sums are small again. They wait in local memory, or with Config::kHoldsSettled in
-//     registers.
+//     that the sums are small again. They wait in local memory, or with Config::kHoldsSettled
+//     mostly in registers.
 #pragma once
 
 #include "core/tile.cuh"
@@ -31,22 +31,24 @@ struct Remainder {
 template <class Config, int kChannels>
 class FineSums {
   static constexpr int kEvery = Config::kSettlesEvery, kPairs = kChannels / 4;
+  static constexpr int kHeld =
+      requires { requires Config::kHoldsSettled; } ? greater(kPairs - 8, 0) : 0;
+
+  struct alignas(16) Stored {
+    u32 out[kPairs - kHeld], weights;
+    PerRow decay;  // what the settled sums have yet to shrink by
+  };
 
  public:
-  // Split keys leave too few registers.
-  static constexpr bool kIsHeld =
-      requires { requires Config::kHoldsSettled && !Config::kSplitsKeys; };
-
   // A variable of its own, or all around it would leave the registers too.
-  struct alignas(16) Settled {
-    u32 out[kPairs], weights;
-    PerRow decay;  // what they have yet to shrink by
-  };
-  using Room = Settled[kIsHeld ? 1 : 2];
+  using Room = Stored[2];
 
   Fragment<8> weights;  // each column has its row's whole sum
 
-  JF_INLINE void clear() { weights.clear(), steps_ = 0; }
+  JF_INLINE void clear() {
+    weights.clear(), steps_ = 0;
+    for (u32& pair : held_) pair = 0;  // which frees their registers between items
+  }
 
   JF_INLINE void scale(PerRow shrink, Room& room) {
     weights.scale(shrink);
@@ -58,17 +60,16 @@ class FineSums {
 
   JF_INLINE void settle(Fragment<kChannels>& out, Room& room) {
     if (steps_ > kEvery) add_settled(out, in(room));
-    Settled settled = {{}, 0, 1.f};
+    Stored stored = {{}, 0, 1.f};
     JF_UNROLL for (int n = 0; n < kPairs; ++n)
-      settled.out[n] = take_upper_halves(out[2 * n], out[2 * n + 1]);
-    if (Config::kKeepsRemainder) settled.weights = take_upper_halves(weights[0], weights[2]);
-    in(room) = settled;
+      pair(stored, n) = take_upper_halves(out[2 * n], out[2 * n + 1]);
+    if (Config::kKeepsRemainder) stored.weights = take_upper_halves(weights[0], weights[2]);
+    in(room) = stored;
   }
 
   // Once nothing will shrink any more.
   JF_INLINE void gather(Fragment<kChannels>& out, Room& room) {
     if (has_settled()) add_settled(out, in(room));
-    if (kIsHeld) in(room) = {};  // which frees its registers until the next sums start
   }
 
   // What turns the sums into the fine output. `unseen` is the weight that no product had.
@@ -83,8 +84,11 @@ class FineSums {
 
  private:
   // The compiler cannot know that the grid has one row, and so keeps the room in memory.
-  static JF_INLINE Settled& in(Room& room) { return room[kIsHeld ? 0 : blockIdx.y]; }
+  static JF_INLINE Stored& in(Room& room) { return room[blockIdx.y]; }
 
+  JF_INLINE u32& pair(Stored& stored, int n) {
+    return n < kHeld ? held_[n] : stored.out[n - kHeld];
+  }
   JF_INLINE bool has_settled() const { return kEvery > 0 && steps_ >= kEvery; }
 
   // It leaves exactly the rest of each.
@@ -98,19 +102,19 @@ class FineSums {
     return both;
   }
 
-  JF_INLINE void add_settled(Fragment<kChannels>& out, const Settled settled) {
+  JF_INLINE void add_settled(Fragment<kChannels>& out, Stored stored) {
     JF_UNROLL for (int i = 0; i < out.kSize; i += 2) {
-      const Pair own = Bfloat16::unpack(settled.out[i / 2]);
-      const float decay = settled.decay[out.half(i)];
+      const Pair own = Bfloat16::unpack(pair(stored, i / 2));
+      const float decay = stored.decay[out.half(i)];
       out[i] = fmaf(own.low, decay, out[i]), out[i + 1] = fmaf(own.high, decay, out[i + 1]);
     }
     if (!Config::kKeepsRemainder) return;
-    const Pair own = Bfloat16::unpack(settled.weights);
-    weights[0] = fmaf(own.low, settled.decay[0], weights[0]);
-    weights[2] = fmaf(own.high, settled.decay[1], weights[2]);
+    const Pair own = Bfloat16::unpack(stored.weights);
+    weights[0] = fmaf(own.low, stored.decay[0], weights[0]);
+    weights[2] = fmaf(own.high, stored.decay[1], weights[2]);
   }
 
-  u32 steps_;
+  u32 steps_, held_[greater(kHeld, 1)];
 };
 
 }  // namespace jaxflash

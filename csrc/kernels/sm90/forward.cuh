@@ -134,7 +134,6 @@ JF_INLINE void forward(const ForwardParams& params) {
   }
   keep_queries<Config, QueryShared<Config>>(params, [&](auto& shared, int warp) {
     typename ForwardGroup<Config>::Fine::Room settled;
-    if (ForwardGroup<Config>::Fine::kIsHeld) settled[0] = {};
     ForwardConsumer<Config>{{params, shared, settled, warp}}.run();
   });
 }

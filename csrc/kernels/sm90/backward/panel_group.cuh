@@ -137,7 +137,8 @@ struct PanelGroup {
   template <class T>
   JF_INLINE void write(Rows<T> dk_rows, Rows<T> dv_rows, int first_key, float scale, float gain) {
     dv.write(dv_rows, first_key, warp_row, Config::kHasDropout ? gain : 1.f);
-    dk.write(dk_rows, first_key, warp_row, scale);
+    // Always true, but without it ptxas would mix the two, and spill.
+    if (gridDim.y > 0) dk.write(dk_rows, first_key, warp_row, scale);
   }
 };
 

@@ -5,9 +5,6 @@
 //   scores = q k^T            d_probs = d_out v^T
 // They divide dk and dv as panel_group.cuh says, and with Config::kFindsDq, dq as dq_share.cuh
 // says. Otherwise query_gradient.cuh finds that.
-//
-// Adding to dq takes longer than dv's and dk's products. So the additions of its third panel wait
-// until the groups meet in the next step, when shared memory is idle.
 #pragma once
 
 #include "sm90/backward/dq_share.cuh"
@@ -18,14 +15,17 @@ namespace jaxflash::sm90 {
 template <class Config, int kGroup>
 struct WideGroup : PanelGroup<Config, kGroup> {
   static constexpr int kOwnKeys = Config::kTileKv / 2;
-  static constexpr Turn kNothingOwed = {0, false, true};  // as a last turn writes at once
   static_assert(Config::kTileQ == 64 && !Config::kFindsSlopes);
-
-  DqShare<Config> share = {this->params.scratch, this->warp};
-  Turn owed = kNothingOwed;
 
   // Returns whether this was the keys' last step.
   JF_INLINE bool run(const BackwardWork<Config>& work) {
+    const bool is_last = share_scores(work);
+    this->add_shared([] {});
+    return is_last;
+  }
+
+ protected:
+  JF_INLINE bool share_scores(const BackwardWork<Config>& work) {
     auto& shared = this->shared;
     shared.q_ring.wait(this->count);
     BackwardStep<Config, PanelShared<Config>, false, kOwnKeys> step = {
@@ -35,17 +35,27 @@ struct WideGroup : PanelGroup<Config, kGroup> {
     this->share_probabilities(step, terms, probs, d_scores);
     step.find_gradients(d_scores, probs, terms);
     this->share_gradients(step, d_scores);
-    if constexpr (Config::kFindsDq) {
-      add_owed(), add_shared_and_dq(step.tile.is_last());
-    } else {
-      this->add_shared([] {});
-    }
     return step.tile.is_last();
   }
+};
 
-  JF_INLINE void end_item() {
-    if constexpr (Config::kFindsDq) add_owed(), owed = kNothingOwed;
+// Adding to dq takes longer than dv's and dk's products. So the additions of its third panel wait
+// until the groups meet in the next step, when shared memory is idle.
+template <class Config, int kGroup>
+struct WideGroupWithDq : WideGroup<Config, kGroup> {
+  static constexpr Turn kNothingOwed = {0, false, true};  // as a last turn writes at once
+
+  DqShare<Config> share = {this->params.scratch, this->warp};
+  Turn owed = kNothingOwed;
+
+  JF_INLINE bool run(const BackwardWork<Config>& work) {
+    const bool is_last = this->share_scores(work);
+    add_owed();
+    add_shared_and_dq(is_last);
+    return is_last;
   }
+
+  JF_INLINE void end_item() { add_owed(), owed = kNothingOwed; }
 
  private:
   JF_INLINE void add_owed() {
@@ -92,7 +102,8 @@ struct WideGroup : PanelGroup<Config, kGroup> {
 
 struct WideStep : PanelStep {
   template <class Config, int kGroup>
-  using Group = WideGroup<Config, kGroup>;
+  using Group =
+      Choose<Config::kFindsDq, WideGroupWithDq<Config, kGroup>, WideGroup<Config, kGroup>>;
 };
 
 }  // namespace jaxflash::sm90
