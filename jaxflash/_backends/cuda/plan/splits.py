@@ -2,7 +2,7 @@
 
 import math
 
-from jaxflash._backends.cuda.plan.plans import DividedItems, QuerySplits, Tiling
+from jaxflash._backends.cuda.plan.plans import BackwardPlan, DividedItems, QuerySplits, Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._masks.kind import kinds_in
@@ -10,7 +10,7 @@ from jaxflash._spec.spec import Spec
 from jaxflash._values import ceil_div
 
 _L2_SHARE = 12 * 2**20  # of an H100's 50 MB, which holds two copies and several heads at once
-_PARTS_IN_L2 = 3 * _L2_SHARE
+_PARTS_IN_L2, _SORTED_IN_L2 = 3 * _L2_SHARE, 45 * 2**20
 _ITEM_STEPS = 2  # what starting an item and writing its results cost
 _SHARED_SUM_STEPS = 4  # and zeroing and rounding the sums that several items add to
 _LEAST_DIVIDED_STEPS, _MOST_WAVES = 32, 32  # otherwise joining the runs costs what is saved
@@ -194,6 +194,18 @@ def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bo
     is_long = sizes.key_length > 16 * tiling.tile_kv
     spacing = (2.0 if is_long else 1.0) if spec.reproducible else 0.5
     return math.ceil(blocks * spacing * _ELEMENTS_APART / (rows * max(sizes.head_dim, 64)))
+
+
+def last_waves(request: Request, plan: BackwardPlan) -> int:
+    """Of items that are sorted by length, which mixes whole heads; see WorkOrder."""
+    if request.is_even:
+        return 0
+    key_tiles = ceil_div(request.sizes.key_length, plan.tiling.tile_kv)
+    blocks = request.multiprocessors(plan.tiling)
+    heads = ceil_div(2 * blocks, key_tiles)
+    is_long = 2 * key_tiles > blocks  # or one wave would be too few to even the blocks out
+    is_large = heads * shared_query_bytes(request, plan.sums_dq) > _SORTED_IN_L2
+    return 1 if is_long and is_large else 2
 
 
 def bias_splits(request: Request, tiling: Tiling, gradient_shape: tuple[int, ...]) -> int:

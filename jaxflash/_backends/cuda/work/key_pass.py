@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxflash._backends.cuda.launch import arrays, configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.launch_list import Int32, Params
-from jaxflash._backends.cuda.plan import masking, scoring
+from jaxflash._backends.cuda.plan import masking, scoring, splits
 from jaxflash._backends.cuda.plan.plans import BackwardPlan, Tiling
 from jaxflash._backends.cuda.work import finish, prepare, query_pass, rank_keys, tile_table
 from jaxflash._backends.cuda.work.key_results import (
@@ -75,7 +75,7 @@ def params(call: GpuCall, plan: BackwardPlan, done: KeyPass) -> Params:
         ranked=rank_keys.launch(call, plan) if plan.ranks_keys else 0,
         **{name: Int32(x) for name, x in plan.splits._asdict().items()},
         section=Int32(plan.section),
-        last_waves=Int32(0 if call.request.is_even else 2),
+        last_waves=Int32(splits.last_waves(call.request, plan)),
         problem=call.problem(),
     )
 
