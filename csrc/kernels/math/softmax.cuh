@@ -79,6 +79,7 @@ struct OnlineSoftmax : TrackedPeak<kTracksPeak> {
   }
 
   // The parts of update(), for a warp that has several softmaxes and lets them branch as one.
+  // With kHopes, the maximum must also have room for the slack of is_within_slack().
   template <bool kHopes = false, int kCols>
   JF_INLINE bool max_may_stay(const Fragment<kCols>& products, PerRow factor) {
     track_peaks(products, factor);
