@@ -41,10 +41,14 @@ def test_quantize_survives_zeros_and_non_finite_elements(backend):
     np.testing.assert_array_equal(values.astype(np.float32), expected)
 
 
-@pytest.mark.parametrize("query_dtype", [FP8, jnp.bfloat16, jnp.float16, jnp.float32])
-def test_every_fp8_number_is_read_exactly(backend, query_dtype):
-    value = np.arange(256, dtype=np.uint8).view(FP8).reshape(1, 1, 256)
-    zeros = np.zeros((1, 1, 8), FP8)
+@pytest.mark.parametrize(
+    ("query_dtype", "dim"),
+    [*((x, 8) for x in (FP8, jnp.bfloat16, jnp.float16, jnp.float32)), (jnp.float32, 1024)],
+)
+def test_every_fp8_number_is_read_exactly(backend, query_dtype, dim):
+    """A small GPU reads the widest from global memory."""
+    value = np.arange(max(dim, 256)).astype(np.uint8).view(FP8).reshape(1, 1, -1)
+    zeros = np.zeros((1, 1, dim), FP8)
     out = quick_jit(jaxflash.dot_product_attention)(zeros.astype(query_dtype), zeros, value)
     np.testing.assert_array_equal(np.asarray(out, np.float32), value.astype(np.float32))
 

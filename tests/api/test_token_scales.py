@@ -47,6 +47,7 @@ def test_tokens_of_any_size_come_back_within_the_rounding(backend, stored, dtype
         ("int8", "float16", 72, 1, dict(logits_soft_cap=9.0, sinks=random_array(4))),
         ("int8", "float32", 32, 3, dict(precision="highest")),
         ("int8", "bfloat16", 576, 64, dict(key_heads=1, value_size=512)),
+        ("int8", "float32", 1024, 16, {}),  # which a small GPU reads from global memory
         (FP8, "bfloat16", 64, 16, dict(value_size=48)),
         (
             FP8,
