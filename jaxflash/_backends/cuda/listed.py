@@ -11,7 +11,7 @@ from jaxflash._backends.cuda import device, registry
 from jaxflash._backends.cuda.launch import arguments
 from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.plan.request import Request
-from jaxflash._backends.cuda.work import listed_pass, unique_entries
+from jaxflash._backends.cuda.work import unique_entries
 from jaxflash._backends.listed import gathered, latent, routes
 from jaxflash._backends.listed.lists import Unique
 from jaxflash._backends.listed.routes import Gathering
@@ -67,13 +67,14 @@ def _with_own_values(run: Run, call: Call, devices: int) -> Results:
 def _backward(dense: Run, call: Call, devices: int) -> Gathering:
     request = _request(call, devices)
     if kernel := registry.find("listed_backward", request):
-        plan = kernel.plan(request)
-        return Gathering(partial(_by_kernel, kernel, plan), plan.cost)
+        return Gathering(_by_kernel, kernel.plan(request).cost)
     on_copies = partial(gathered.backward, partial(_with_heads_as_rows, dense), _unique(devices))
     return Gathering(on_copies, 2 * request.group + _COPY)
 
 
-def _by_kernel(kernel: Kernel[Any], plan: listed_pass.Plan, call: Call, devices: int) -> Gradients:
+def _by_kernel(call: Call, devices: int) -> Gradients:
+    kernel: Kernel[Any] = registry.choose("listed_backward", _request(call, devices))
+    plan = kernel.plan(_request(call, devices))
     request = _request(plan.prepare(call, _unique(devices)), devices)
     gpu, given = arguments.begin(request, splits_float32=False)
     buffers = kernel.launch(gpu, plan)
