@@ -10,7 +10,7 @@ import pytest
 from fresh_process import run_python
 
 import jaxflash
-from jaxflash._backends.cuda.jit import nvrtc
+from jaxflash._backends.cuda.jit import build, nvrtc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
 
@@ -62,7 +62,7 @@ def test_no_other_stands_in_for_the_one_that_is_named(wheels, lower_for, monkeyp
 
 
 WITHOUT_WHEELS = """
-from jaxflash._backends.cuda.jit import nvrtc
+from jaxflash._backends.cuda.jit import build, nvrtc
 
 nvrtc.from_wheel = lambda cuda_version: None
 compiler = nvrtc.find("sm_80")
@@ -84,3 +84,12 @@ def test_a_system_library_that_is_too_old_is_not_used(monkeypatch):
     monkeypatch.setattr(nvrtc, "from_system", {12: old}.get)
     with pytest.raises(RuntimeError, match=re.escape(f"12.2 at {old.path} is older than 12.8")):
         nvrtc.find("sm_80")
+
+
+@pytest.mark.parametrize("cuda_version", nvrtc.WHEELS)
+def test_a_repeated_compilation_reports_its_registers_too(backend, cuda_version):
+    """Kernels are refused by that report. Only beside a driver would NVRTC cache the cubin."""
+    compiler = nvrtc.from_wheel(cuda_version) or pytest.skip("that NVRTC is not installed")
+    for _ in range(2):
+        compiled = compiler.compile("__global__ void idle() {}", {}, build.flags("sm_90a"))
+        assert re.search(r"Used \d+ registers", compiled.log)

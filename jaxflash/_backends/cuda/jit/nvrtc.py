@@ -47,6 +47,8 @@ class Compiler:
         """The `form` may also be "PTX"."""
         library = _load(self.path)
         program = ctypes.c_void_p()
+        # Beside a driver, NVRTC keeps a cache of its own, whose results come without their logs.
+        flags = [*flags, "--no-cache"] if self.cuda_version() >= (12, 9) else flags
 
         def call(function: str, *arguments: object) -> None:
             if code := getattr(library, function)(*arguments):
