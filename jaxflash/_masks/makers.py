@@ -71,7 +71,7 @@ def blocks(layout: ArrayLike, size: int | tuple[int, int]) -> Mask:
     pair = size if isinstance(size, tuple | list) else (size, size)
     if len(pair) != 2:
         raise ValueError(
-            f"`size` is {_values.describe(size)}, but must be one int, or a pair of them: a "
+            f"`size` is {describe(size)}, but must be one int, or a pair of them: a "
             "block's queries and its keys."
         )
     return Blocks(array, (check_size("size", pair[0]), check_size("size", pair[1])))

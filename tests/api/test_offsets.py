@@ -127,7 +127,7 @@ def test_a_rising_maximum_shrinks_sums_that_wait_in_registers(backend):
     query[..., 0], key[..., 0, 0] = 8, np.linspace(40, 0, 13_000)
     problem = dataclasses.replace(problem, query=query, key=key)
     step, arguments = make_step(problem, functools.partial(dense, num_splits=1))
-    assert "kHoldsSettled=True" in lowered_marks(lambda x: step(x), arguments)
+    assert "kHoldsSettled=True" in lowered_marks(step, arguments)
     assert_accurate(problem, jax.device_get(quick_jit(step)(arguments)))
 
 

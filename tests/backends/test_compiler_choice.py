@@ -62,7 +62,7 @@ def test_no_other_stands_in_for_the_one_that_is_named(wheels, lower_for, monkeyp
 
 
 WITHOUT_WHEELS = """
-from jaxflash._backends.cuda.jit import build, nvrtc
+from jaxflash._backends.cuda.jit import nvrtc
 
 nvrtc.from_wheel = lambda cuda_version: None
 compiler = nvrtc.find("sm_80")

@@ -37,5 +37,6 @@ def lowered_marks(function, *arguments):
         patch.setenv("JAXFLASH_ARCH", "sm_90a")
         patch.delenv("JAXFLASH_PORTABLE", raising=False)
         patch.setattr(build, "cubin", note)
-        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+        # A new function, so that no later call finds the empty kernels in JAX's caches.
+        jax.jit(lambda *x: function(*x)).trace(*arguments).lower(lowering_platforms=("cuda",))
     return found

@@ -85,7 +85,7 @@ def _may_read_remainder(call: Call, devices: int) -> bool:
         slopes=sides.slopes is not None,
         arrays=tuple(sorted(function.float_arrays)) if function else (),
     )
-    requests = (_request(replace(call, wanted=x), devices) for x in (Wanted(), most))
+    requests = (_request(replace(call, wanted=x), devices) for x in {Wanted(), most})
     kernels = (registry.find("backward", x) for x in requests)
     # The gradient of sinks reads it even where the kernel does not.
     return sides.sinks is not None or not all(x and x.sees_whole_rows for x in kernels)

@@ -30,16 +30,15 @@ struct DqPart {
   Fragment<kCols> dq;
 
   // d_scores(n) is the operand from query n on.
-  template <class FromQuery, class Keys, class Before = DoNothing>
-  JF_INLINE void issue(FromQuery d_scores, const Keys& k, Before before = {}) {
+  template <class FromQuery, class Keys>
+  JF_INLINE void issue(FromQuery d_scores, const Keys& k) {
     const int group = warp / kGroupWarps;
     if constexpr (kTransposed) {
       issue_product<Config::kTileKv, kOverwrite>(
           dq, k.summed_along_rows(kDividesChannels ? group : 2 * kIsThirdPanel),
-          d_scores(first_col()), before);
+          d_scores(first_col()));
     } else {
-      issue_product<Config::kTileKv, kOverwrite>(dq, d_scores(64 * group), k.summed_along_rows(),
-                                                 before);
+      issue_product<Config::kTileKv, kOverwrite>(dq, d_scores(64 * group), k.summed_along_rows());
     }
   }
 
