@@ -101,6 +101,15 @@ def on_cpu():
 
 
 @pytest.fixture
+def on_hopper():
+    """For a GPU test of something that the portable kernels lack."""
+    from jaxflash._backends.cuda import device
+
+    if not device.card().runs_hopper_kernels:
+        pytest.skip("needs the Hopper kernels")
+
+
+@pytest.fixture
 def hopper(monkeypatch):
     """Lowering for CUDA takes Hopper's kernels, whatever GPU there is."""
     monkeypatch.setenv("JAXFLASH_ARCH", "sm_90a")

@@ -7,26 +7,12 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_same_bits, run_jaxflash
 from caches import paginate, run_paged, run_traced
+from dead_tokens import spoiled
 from reference import random_problem
 
 import jaxflash
 
 LENGTH = 300
-
-
-def spoiled(problem):
-    visible = problem.visible()
-    sees, is_seen = visible.any((1, 3)), visible.any((1, 2))
-    assert not (sees.all() and is_seen.all())
-    arrays = dict(query=sees, d_output=sees, key=is_seen, value=is_seen)
-    return dataclasses.replace(
-        problem,
-        **{
-            name: np.where(is_live[..., None, None], x, np.nan).astype(x.dtype)
-            for name, is_live in arrays.items()
-            for x in [getattr(problem, name)]
-        },
-    )
 
 
 def ids_with_padding():

@@ -52,6 +52,13 @@ def test_a_single_query(backend, lengths, implementation):
     assert_accurate(packed_problem(*lengths, sinks=random_array(4), implementation=implementation))
 
 
+@pytest.mark.parametrize("spare_rows", [(0, 0), (70, 300)], ids=str)
+@pytest.mark.parametrize("head_size", [64, 256])
+def test_offsets_that_end_in_many_empty_sequences(backend, head_size, spare_rows):
+    lengths = [130, 0, 256, 5, *[0] * 40]
+    assert_accurate(packed_problem(lengths, None, head_size, spare_rows, is_causal=True))
+
+
 def test_a_mask_over_no_sequences(backend):
     x = jnp.ones((2, 1, 8))
     assert (jaxflash.varlen_attention(x, x, x, [0], [0], is_causal=True) == 0).all()

@@ -23,12 +23,6 @@ from jaxflash._backends.cuda.plan.request import Request
 ONES = np.ones((1, 200, 2, 64), jnp.bfloat16)
 
 
-@pytest.fixture
-def on_hopper():
-    if not device.card().runs_hopper_kernels:
-        pytest.skip("only the Hopper kernels are persistent")
-
-
 def run_sparing(problem, count):
     spared = partial(jaxflash.dot_product_attention, spare_multiprocessors=count)
     step, arguments = make_step(problem, spared)

@@ -13,7 +13,7 @@ from jaxflash._backends import custom_call, registry
 from jaxflash._backends.cuda import device, fine_tiles
 from jaxflash._backends.cuda.plan import splits
 from jaxflash._backends.cuda.sm90 import sliced
-from jaxflash._backends.cuda.work import unique_entries
+from jaxflash._backends.cuda.work import documents, unique_entries
 from jaxflash._backends.listed import lists, routes
 from jaxflash._rules import joint, primitives
 from jaxflash._spec.passes import FORWARD, FORWARD_WITH_TANGENT, TANGENT
@@ -118,6 +118,7 @@ def record(name, case):
         patches.enter_context(mock.patch.object(fine_tiles, "_LEAST_SCORES", 2**20))
         if case.multiprocessors:
             patches.enter_context(mock.patch.multiple(sliced, _MOST_BYTES=0, _LEAST_TILES=3))
+            patches.enter_context(mock.patch.object(documents, "_LEAST_ELEMENTS", 0))
             patches.enter_context(mock.patch.object(splits, "_PARTS_IN_L2", 0))
         found = {name: _run(step, arrays)}
         if case.hostile:

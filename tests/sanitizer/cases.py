@@ -146,6 +146,15 @@ def with_jvp(make, *arguments, **options):
     return make(*arguments, **options)._replace(gradients=QKV, is_first_order=True)
 
 
+def found_documents():
+    """The twin's ids are no documents, so it takes the other branch."""
+    places = np.tile(np.arange(2100, dtype=np.int32), (2, 1))
+    ids = np.where(places % 700 < 650, places // 700, -1)
+    case = training(2, (2100, 2100), (2, 1), 24, is_causal=True, segment_ids=ids)
+    case.hostile["segment_ids"] = spoiled(ids, 2)
+    return case
+
+
 def ranked_documents():
     ids = np.tile(np.arange(601, dtype=np.int32) // 350, (2, 1))
     case = training(2, (601, 601), (2, 1), 128, is_causal=True, segment_ids=ids)
@@ -319,6 +328,7 @@ CASES = dict(
     held_sums=partial(training, 1, (130, 9000), (1, 1), 128, ragged=False, num_splits=1),
     train_three_splits=partial(training, 2, (150, 900), (2, 1), 128, num_splits=3),
     varlen=varlen,
+    found_documents=partial(on_a_small_card, found_documents),
     ranked_documents=partial(on_a_small_card, ranked_documents),
     ranked_varlen=partial(on_a_small_card, varlen),
     ranked_runs=partial(on_a_small_card, training, 1, (3000, 300), (1, 1), 128),

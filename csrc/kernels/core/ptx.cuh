@@ -11,20 +11,25 @@ constexpr float kLowest = -3.4028234663852886e38f, kLeastNormal = 1.175494350822
 
 JF_INLINE float infinity() { return __int_as_float(0x7f800000); }
 
+JF_INLINE void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+JF_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900 && !defined(JF_ENDS_CALL)
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // A kernel may start while the one before it ends, which saves some microseconds. This waits for
 // that one, and then lets the next start. So all earlier ones have ended when a kernel starts, and
 // it must call this before it writes to global memory, or reads what the last one wrote.
 //
 // The wait does not hold back a load through the read-only cache (`__ldg`). So our kernels use
 // none, and a call's last kernel does not let XLA's, which do, start early.
-JF_INLINE void follow_last_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifndef JF_ENDS_CALL
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-#endif
-}
+JF_INLINE void follow_last_kernel() { await_last_kernel(), let_next_kernel_start(); }
 
 template <class T>
 JF_INLINE T load_global(const T* address) {

@@ -24,7 +24,8 @@ struct QueryWork : LiveWords<Config> {
   // kOnlyNormalises.
   static_assert(needs<typename Config::Cached>(Config::kTileQ, Config::kTileKv, Config::kPageSize,
                                                Config::kSplitsKeys, Config::kHasDeadQueries,
-                                               Config::kHasDeadKeys, Config::kScalesTokens));
+                                               Config::kHasDeadKeys, Config::kScalesTokens,
+                                               Config::kSkipsSlots));
 
   static constexpr int kHeads = Config::kPackedHeads, kTileQueries = Config::kTileQ / kHeads;
   static constexpr bool kHasGain = Config::kHasDropout || sizeof(typename Config::Cached) == 1;
@@ -47,7 +48,7 @@ struct QueryWork : LiveWords<Config> {
       return {packs, counts.pieces, 2 * resident_blocks, u32(params.split.head_section),
               Config::kHalvesLastWave ? counts.partials : 0};
     } else {
-      return {problem.batch * packs, QuerySlots{problem}.count(),
+      return {problem.batch * packs, QuerySlots{problem}.count() - spare_slots(params).size(),
               params.last_waves * resident_blocks};
     }
   }
@@ -73,7 +74,9 @@ struct QueryWork : LiveWords<Config> {
     } else {
       const QuerySlots slots = {problem};
       const u32 packs = u32(problem.heads) / kHeads;
-      const int own_batch = item.head / packs, slot = slots.count() - 1 - item.rank;
+      const Span spare = spare_slots(params);
+      const int own_batch = item.head / packs, if_none_spare = slots.count() - 1 - item.rank;
+      const int slot = if_none_spare - (if_none_spare < spare.end ? spare.size() : 0);
       const SlotOwner owner = slots.owner(own_batch, slot);
       if (!slots.is_used(owner)) return false;
       look_up(params, own_batch, owner.example, item.head % packs * kHeads, owner.tile, true);
@@ -178,6 +181,13 @@ struct QueryWork : LiveWords<Config> {
   }
 
  private:
+  template <class Params>
+  static JF_INLINE Span spare_slots(const Params& params) {
+    if constexpr (Config::kSkipsSlots)
+      return reinterpret_cast<const SkippingCounter*>(params.work_counter)->spare;
+    return {0, 0};
+  }
+
   JF_INLINE PerRow sinks(const Problem& problem, int first) const {
     return kHeads > 1 && has_sink ? of_own_heads<kHeads>(problem.sinks, example, head, first, sink)
                                   : sink;

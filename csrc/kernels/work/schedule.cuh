@@ -38,6 +38,12 @@ struct ItemRange {
 // a block that starts late, because another kernel holds its multiprocessor, delays nothing.
 JF_INLINE u32 claim(u32* zeroed_counter) { return atomicAdd(zeroed_counter, 1); }
 
+// A counter whose order leaves out some unused slots; see spare_slots.cuh.
+struct SkippingCounter {
+  u32 count;
+  Span spare;
+};
+
 // For kernels in which no item waits for another. Zeroing a counter takes a launch of its own, so a
 // call of a few waves has none, and nor has one with a block for every item. Each wave then runs
 // the other way, so that a block whose last item was long gets a short one.

@@ -1,5 +1,6 @@
 """The GPU back end: picks each pass's kernel, and makes one custom call of the launches."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from jaxflash._backends.cuda.launch import arguments
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
 from jaxflash._backends.cuda.plan.request import Request
-from jaxflash._backends.cuda.work import widening
+from jaxflash._backends.cuda.work import documents, widening
 from jaxflash._backends.listed import routes
 from jaxflash._backends.partition import with_simple_sharing
 from jaxflash._backends.protocol import Backend, Implementation, Run
@@ -67,6 +68,25 @@ def _launch(kernel: Kernel[Any], gpu: GpuCall, *handed_on: Any) -> Any:
     return kernel.launch(gpu, kernel.plan(gpu.request), *handed_on)
 
 
+def _launch_forward(gpu: GpuCall) -> Results:
+    return _launch(registry.choose("forward", gpu.request), gpu)
+
+
+def _launch_backward(gpu: GpuCall) -> Gradients:
+    done = _launch(registry.choose("backward", gpu.request), gpu)
+    buffers = done.gradients
+    if not done.has_dq:
+        _launch(registry.choose("query_gradient", gpu.request), gpu, done)
+    if gpu.wanted.bias and not buffers.bias:
+        kernel = registry.choose("bias_gradient", gpu.request)
+        buffers = buffers._replace(bias=_launch(kernel, gpu, done))
+    return buffers
+
+
+def _launch_pass(gpu: GpuCall, launch: Callable[[GpuCall], Any]) -> Any:
+    return documents.launch_both_ways(gpu, launch) if documents.pays(gpu.request) else launch(gpu)
+
+
 def _run(gpu: GpuCall, given: list[jax.Array], buffers: Any) -> Any:
     return arguments.run(gpu.launches, gpu.request.card, given, buffers)
 
@@ -104,8 +124,7 @@ def _forward(call: Call, devices: int) -> Results:
     gpu, given = arguments.begin(request, not kernel.reads_float32)
     if widening.pays(request):
         gpu = widening.launch(gpu)
-        kernel = registry.choose("forward", gpu.request)
-    out, stats, remainder, _ = _run(gpu, given, _launch(kernel, gpu))
+    out, stats, remainder, _ = _run(gpu, given, _launch_pass(gpu, _launch_forward))
     out, remainder = jax.tree.map(lambda x: x[..., : call.sizes.value_dim], (out, remainder))
     stats = jnp.zeros(call.sizes.stats_shape, jnp.float32) if stats is None else stats
     if call.spec.returns_max_logit:
@@ -121,15 +140,7 @@ def _backward(call: Call, devices: int) -> Gradients:
         outcome = call.outcome._replace(remainder=None)
         request = replace(request, call=replace(request.call, outcome=outcome))
     gpu, given = arguments.begin(request, not kernel.reads_float32)
-    done = _launch(kernel, gpu)
-    buffers = done.gradients
-    if not done.has_dq:
-        _launch(registry.choose("query_gradient", request), gpu, done)
-    if call.wanted.bias and not buffers.bias:
-        buffers = buffers._replace(
-            bias=_launch(registry.choose("bias_gradient", request), gpu, done)
-        )
-    return gradients.finish(request, _run(gpu, given, buffers))
+    return gradients.finish(request, _run(gpu, given, _launch_pass(gpu, _launch_backward)))
 
 
 def _tangent(pass_: Pass, call: Call, devices: int) -> Any:

@@ -42,10 +42,16 @@ class Instance:
     definitions: str = ""  # of types that `config` names
     waits_itself: bool = False  # see follow_last_kernel in ptx.cuh
     ends_call: bool = False  # likewise
+    is_in_branch: bool = False  # see branch.cuh
+    follows_choice: bool = False  # likewise
 
     @property
     def name(self) -> str:
         return "jaxflash_" + self.function.replace("::", "_")
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return self.header, *(["core/branch.cuh"] if self.is_in_branch else [])
 
     @property
     def threads(self) -> int:
@@ -64,25 +70,31 @@ def _member(name: str, value: bool | int | str) -> str:
 
 def entry_point(kernel: Instance, param_offsets: Mapping[str, int]) -> str:
     blocks = kernel.config.get("kBlocks", 1)  # that should fit a multiprocessor's registers
+    params_type, start = kernel.params_type, []
+    if kernel.is_in_branch:
+        params_type = f"InBranch<{params_type}>"
+        start.append(f"  if (!is_taken<{int(kernel.follows_choice)}>(params.branch)) return;")
+    if not (kernel.waits_itself or kernel.follows_choice):
+        start.append("  follow_last_kernel();")
     lines = [
         *(["#define JF_ENDS_CALL"] if kernel.ends_call else []),
-        f'#include "{kernel.header}"',
+        *(f'#include "{name}"' for name in kernel.headers),
         "using namespace jaxflash;",
         kernel.definitions + "struct Config {",
         *(f"  {_member(name, value)}" for name, value in kernel.config.items()),
         "};",
         *(
             f"static_assert({x});"
-            for name in _included(kernel.header)
+            for name in _included(*kernel.headers)
             for x in structs.claims(name)
         ),
         *(
-            f"static_assert(JF_OFFSET({kernel.params_type}, {field}) == {offset});"
+            f"static_assert(JF_OFFSET({params_type}, {field}) == {offset});"
             for field, offset in param_offsets.items()
         ),
         f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {blocks})',
-        f"{kernel.name}(const __grid_constant__ {kernel.params_type} params) {{",
-        *([] if kernel.waits_itself else ["  follow_last_kernel();"]),
+        f"{kernel.name}(const __grid_constant__ {params_type} params) {{",
+        *start,
         f"  {kernel.function}<Config>(params);",
         "}",
     ]
@@ -99,8 +111,8 @@ def _files() -> dict[str, str]:
 
 
 @functools.cache
-def _included(header: str) -> list[str]:
-    found, unread = {header}, [header]
+def _included(*headers: str) -> list[str]:
+    found, unread = {*headers}, [*headers]
     while unread:
         names = re.findall(r'^#include "(.+)"', _files().get(unread.pop(), ""), re.MULTILINE)
         unread += {*names} - found
@@ -118,4 +130,4 @@ def headers(kernel: Instance) -> dict[str, str]:
         elements = ("Bfloat16" if x.startswith("Float32") else x for x in types)
         return wgmma.instructions_header(*elements)
 
-    return {name: text(name) for name in _included(kernel.header)}
+    return {name: text(name) for name in _included(*kernel.headers)}

@@ -12,6 +12,7 @@ MOST_RANKED = 1024  # key slots
 DIVIDED_WARPS = 8  # that compute one of the DividedItems
 
 _BYTES = {
+    "semantics/band.h": dict(Sequence=36),
     "semantics/side.h": dict(Side=32),
     "core/rows.h": dict(Tensor=32),
     "core/params.h": dict(
@@ -20,6 +21,7 @@ _BYTES = {
     "math/array_gradients.cuh": dict(ExactSum=264),
     "sm90/listed/sweeps.cuh": {"sm90::Lead": 16},
     "work/pieces.cuh": dict(Piece=32, SplitQuery=16, PieceCounts=12),
+    "work/schedule.cuh": dict(SkippingCounter=12),
     "work/tile_table.cuh": dict(TileBits=8),
 }
 _CONSTANTS = {

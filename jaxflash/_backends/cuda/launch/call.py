@@ -4,8 +4,9 @@ Batch and head counts come from the buffers at run time, as a sharded call has s
 """
 
 import itertools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from jaxflash._spec.dtypes import output_dtype
 from jaxflash._spec.layout import Sizes
 from jaxflash._spec.operands import Operands, Outcome, Wanted
 from jaxflash._spec.spec import Spec
+
+Made = TypeVar("Made")
 
 UNSET_SIDE, UNSET_TENSOR = Unset(structs.size("Side")), Unset(structs.size("Tensor"))
 _UNSET_MAP = Unset(structs.size("TensorMap"), 64)
@@ -69,6 +72,7 @@ class GpuCall:
     tangents: Any = None  # of buffers, as in a Call
     token_scales: tuple[Buffer | None, ...] = None, None  # of the key and of the value
     tile_tables: dict[Any, Buffer] = field(default_factory=dict)  # those already filled
+    made: dict[Hashable, Any] = field(default_factory=dict)  # see once
 
     @property
     def sizes(self) -> Sizes:
@@ -106,6 +110,12 @@ class GpuCall:
 
     def rows(self, buffer: Buffer) -> Expression:
         return buffer.size(self.spec.layout.length_axis)
+
+    def once(self, name: Hashable, make: Callable[[], Made]) -> Made:
+        """Results and large scratch, which the branches of a launch list share."""
+        if name not in self.made:
+            self.made[name] = make()
+        return self.made[name]
 
     def tokens_like(self, buffer: Buffer, channels: int, dtype: Any = None) -> Buffer:
         """A result with the full batch."""

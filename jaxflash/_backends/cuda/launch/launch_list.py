@@ -216,6 +216,8 @@ class LaunchList:
         self.buffers: list[Buffer] = []
         self.statements: list[Expression] = []
         self.kernels: list[tuple[Instance, dict[str, int]]] = []
+        self._branch: Params | None = None
+        self._kernels_before_branches = 0
         self.arguments = jax.tree.map(self._add, types)
 
     def _add(self, type_: BufferType) -> Buffer:
@@ -231,7 +233,20 @@ class LaunchList:
         if statement not in self.statements:
             self.statements.insert(0, statement)
 
+    def begin_branch(self, objections: Value, count: Value) -> None:
+        """The first, and then the second, which ends the list; see branch.cuh."""
+        is_second = self._branch is not None
+        self._branch = dict(
+            objections=objections, count=Int32(count), is_second=Int32(int(is_second))
+        )
+        if not is_second:
+            self._kernels_before_branches = len(self.kernels)
+
     def launch(self, kernel: Instance, blocks: Value, params: Params) -> None:
+        if self._branch:
+            follows_choice = len(self.kernels) == self._kernels_before_branches
+            kernel = replace(kernel, is_in_branch=True, follows_choice=follows_choice)
+            params = {**params, "padding": Unset(0, 64), "branch": self._branch}
         offsets, end = {}, 0
         for name, value in _flatten(params):
             if isinstance(value, Unset):

@@ -62,7 +62,7 @@ def cache_params(call: GpuCall) -> Params:
 
 
 def launch(call: GpuCall, plan: ForwardPlan) -> Results:
-    buffers = allocate(call)
+    buffers = call.once("results", lambda: allocate(call))
     results = result_params(call, buffers)
     pieces = Pieces.listed(call, plan.launches[0], plan.splits) if plan.splits else None
     split = pieces.params if pieces else NO_SPLIT

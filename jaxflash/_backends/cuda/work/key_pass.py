@@ -41,8 +41,9 @@ class Config:
 
 def begin(call: GpuCall, plan: BackwardPlan) -> KeyPass:
     """Makes the results and the scratch, and launches the kernel that readies them."""
-    scratch, sums = Scratch.of(call, plan), key_sums(call, plan)
-    gradients = token_gradients(call, bool(sums))._replace(
+    scratch = Scratch.of(call, plan)
+    sums = call.once(("key_sums", plan.parts_apart, plan.shares_sums), lambda: key_sums(call, plan))
+    gradients = call.once("results", lambda: token_gradients(call, bool(sums)))._replace(
         slopes=scratch.buffers["slope_sums"], arrays=arrays.zeroed_sums(call)
     )
     prepare.launch(call, plan, scratch, gradients.query, sums if plan.shares_sums else ())

@@ -1,6 +1,6 @@
 """Launches a kernel that keeps a tile of queries while keys go by: a forward, or dq's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Config:
     kFindsPeaks: bool
     kOnlyNormalises: bool  # as it has no sinks, and writes no statistics
     kSplitsKeys: bool
+    kSkipsSlots: bool  # see spare_slots.cuh
     kTakesShare: bool
     kHasEqualParts: bool
     kStreamsKeys: bool  # as no other tile of queries reads them
@@ -94,6 +95,7 @@ def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = 
         kFindsPeaks=finds_peaks,
         kOnlyNormalises=pieces is None and _only_normalises(call),
         kSplitsKeys=pieces is not None,
+        kSkipsSlots=False,
         kTakesShare=bool(pieces and pieces.splits.equal_shares),
         kHasEqualParts=bool(pieces and pieces.splits.has_equal_parts),
         kStreamsKeys=pieces is not None and decoding.fits(call.request, 64),
@@ -127,5 +129,6 @@ def launch(
         last_waves=Int32(_last_waves(call)),
         problem=call.problem(),
     )
-    kernel = configs.attention_kernel(call, tiling, config(call, of_pass, tiling, pieces))
-    call.launches.launch(kernel, blocks, params)
+    skips_slots = not pieces and counters.skips_slots(call, tiling)
+    own = replace(config(call, of_pass, tiling, pieces), kSkipsSlots=skips_slots)
+    call.launches.launch(configs.attention_kernel(call, tiling, own), blocks, params)

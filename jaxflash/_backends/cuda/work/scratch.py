@@ -1,5 +1,6 @@
 """What the kernels of a backward share; see backward_scratch.cuh."""
 
+import math
 from dataclasses import dataclass
 
 from jaxflash._backends.cuda.jit.structs import DIVIDED_WARPS
@@ -53,9 +54,13 @@ class Scratch:
         def per_slot(words: int, is_needed: bool) -> Buffer | None:
             return call.per_head(slots, words) if is_needed else None
 
+        dq_sums = None
+        if plan.sums_dq:
+            dq_sums = call.once("dq_sums", lambda: call.per_head(slots, layout.kSumFloats))
+            assert math.prod(dq_sums.shape[-2:]) >= slots * layout.kSumFloats
         buffers = dict(
             row_terms=per_slot(layout.kTermFloats, True),
-            dq_sums=per_slot(layout.kSumFloats, plan.sums_dq),
+            dq_sums=dq_sums,
             dq_turns=per_slot(2, plan.sums_dq and plan.takes_turns),  # one u64
             slope_sums=per_slot(layout.kSlopeSums, call.wanted.slopes),
             work_counter=call.words(),
