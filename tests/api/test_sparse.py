@@ -193,6 +193,17 @@ def test_the_gradient_of_sinks_is_true_where_every_output_rounds_the_same_way(ba
         assert_equals_masked(problem, np.tile(np.arange(20), (1, 48, 1, 1)))
 
 
+@pytest.mark.parametrize(("heads", "value_dim"), [(4, 512), (32, 512), (2, 320)])
+def test_it_is_with_latent_keys_too(backend, heads, value_dim):
+    options = dict(length=48, heads=heads, key_heads=1, value_size=value_dim)
+    problem = offsets.CASES["two_sink_keys"]("float16", sinks=np.full(heads, 12, "f4"), **options)
+    query = np.pad(problem.query, [(0, 0)] * 3 + [(value_dim, 0)])
+    key = np.concatenate([problem.value, problem.key], -1)
+    problem = dataclasses.replace(problem, query=query, key=key, scale=problem.scale_value)
+    with forced("gather"):
+        assert_equals_masked(problem, np.tile(np.arange(20), (1, 48, 1, 1)), is_latent=True)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", ["tokens", "blocks_with_options"])
 def test_what_no_query_sees_may_be_nan(backend, name, route):

@@ -73,6 +73,7 @@ OPTIONS = {
     "short": dict(length=49),
     "tiny": dict(length=16),
     "mixed": dict(tokens=(LENGTH,), cu_seqlens_q=np.arange(BATCH + 1, dtype=np.int32)),
+    "sinks": dict(sinks=np.zeros((), np.float32)),
     "tree": dict(mask=np.ones((40, 40), bool)),
     "alibi": dict(alibi_slopes=np.ones(HEADS, np.float32)),
     "max_logit": dict(return_max_logit=True),
@@ -358,6 +359,8 @@ def test_the_largest_logit(build_serving_step, architecture, cuda_version, dim, 
     [
         ((576, 512), 128, 1, "latent", 13),
         ((576, 512), 64, 1, "latent+half+exact_cap+scale", 12),
+        ((576, 512), 64, 1, "latent+sinks", 13),
+        ((512, 512), 16, 1, "latent+sinks", 13),
         ((128, 128), 8, 1, "plain", 12),
         ((128, 128), 16, 64, "window", 13),
         ((128, 128), 16, 64, "segments+cap", 12),
@@ -376,6 +379,8 @@ def test_lists(lower, dims, group, block, names, cuda_version):
         moving["value"], options["value_dim"] = None, dims[1]
     if "segment_ids" in options:
         options["segment_ids"] = np.zeros(length, np.int32)
+    if "sinks" in options:
+        options["sinks"] = np.full(group, options["sinks"])
 
     def step(arguments):
         attend = partial(jaxflash.sparse_attention, indices=arguments[1], block_size=block)

@@ -74,9 +74,11 @@ def _run_on_both(pass_, call):
     return results
 
 
-def _is_traced(argument):
-    leaves = jax.tree.leaves(argument)
-    return all(isinstance(x, np.ndarray | jax.Array) for x in leaves)
+def traced_arguments(case):
+    def is_traced(argument):
+        return all(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(argument))
+
+    return {key: x for key, x in case.arguments.items() if is_traced(x)}
 
 
 def _run(step, arrays):
@@ -91,7 +93,7 @@ def _run(step, arrays):
 
 def record(name, case):
     """Gives the calls of the case, and of its hostile twin, by name."""
-    arrays = {key: x for key, x in case.arguments.items() if _is_traced(x)}
+    arrays = traced_arguments(case)
 
     @jax.jit
     def step(arrays):

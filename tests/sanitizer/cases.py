@@ -276,6 +276,9 @@ CASES = dict(
     sparse_many_keys=partial(sparse, (70, 30_000), (2, 1), 576, 150, value_dim=512),
     sparse_tokens=partial(sparse, (21, 301), (6, 2), 72, 50),
     sparse_blocks=partial(sparse, (133, 301), (32, 2), 128, 3, 64),
+    sparse_latent_sinks=partial(
+        sparse, (9, 300), (32, 1), 576, 70, value_dim=512, sinks=np.zeros(32, np.float32)
+    ),
     sparse_documents=partial(sparse, (150, 150), (3, 1), 40, 2, 128, has_ids=True, is_causal=True),
     sparse_pages=lambda: with_lists(paged(16, 2, (8, 2), 128), 1100, 40, 4, 2),
     scattered_blocks=scattered_blocks,

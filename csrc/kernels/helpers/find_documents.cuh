@@ -19,8 +19,14 @@ struct DocumentsParams {
 
 template <class Config>
 struct DocumentFinder {
-  static constexpr int kPadding = -1, kGroup = Segments::kGroup;
+  static constexpr int kPadding = -1;
 
+  // Adjacent tokens.
+  struct Four {
+    int4 queries, keys;  // their ids
+    int before;          // the id of the query before them
+    u32 dead;
+  };
   struct Run {
     int start, id;
   };
@@ -36,20 +42,43 @@ struct DocumentFinder {
   const Sequence whole = problem.sequence(example);
   const Segments segments = {problem.patterns[0].matrix<int>(example, 0)};
 
-  // Returns false if a token's two ids differ, or if it is dead for another reason than its id.
-  JF_INLINE bool note_runs(int first) const {
-    int query_ids[kGroup], key_ids[kGroup];
-    load_ids(query_ids, Segments::kQueries, first), load_ids(key_ids, Segments::kKeys, first);
-    int last = id_of(segments.id(Segments::kQueries, greater(first - 1, 0)), first - 1);
-    const u32 dead =
+  JF_INLINE Four load(int first) const {
+    const auto ids = [&](int side) {
+      return load_global(reinterpret_cast<const int4*>(&segments.id(side, first)));
+    };
+    return {
+        ids(Segments::kQueries), ids(Segments::kKeys),
+        load_global(&segments.id(Segments::kQueries, greater(first - 1, 0))),
         dead_bits<Config::kHasDeadQueries>(problem.live_queries, first, whole.band.query_length) |
-        dead_bits<Config::kHasDeadKeys>(problem.live_keys, first, whole.band.key_length);
+            dead_bits<Config::kHasDeadKeys>(problem.live_keys, first, whole.band.key_length)};
+  }
+
+  // Returns false if a token's two ids differ, or if it is dead for another reason than its id.
+  JF_INLINE bool note_runs(Four four, int first) const {
+    const int of_queries[] = {four.queries.x, four.queries.y, four.queries.z, four.queries.w};
+    const int of_keys[] = {four.keys.x, four.keys.y, four.keys.z, four.keys.w};
+    int last = id_of(four.before, first - 1);
     bool is_regular = true;
-    JF_UNROLL for (int n = 0; n < kGroup; ++n) {
-      const int token = first + n, id = id_of(query_ids[n], token);
-      is_regular &= id == id_of(key_ids[n], token) & (id == kPadding | !(dead >> n & 1));
+    JF_UNROLL for (int n = 0; n < 4; ++n) {
+      const int token = first + n, id = id_of(of_queries[n], token);
+      is_regular &= id == id_of(of_keys[n], token) & (id == kPadding | !(four.dead >> n & 1));
       if (token < problem.query_rows && (token == 0 || id != last)) note({token, id});
       last = id;
+    }
+    return is_regular;
+  }
+
+  // By the whole block. Each load is in flight while the tokens before it are looked at.
+  JF_INLINE bool note_all_runs() const {
+    const int rows = problem.query_rows;
+    const auto load_within = [&](int first) { return load(lesser(first, rows - 1 & -4)); };
+    bool is_regular = true;
+    Four next = load_within(4 * threadIdx.x);
+#pragma unroll 1
+    for (int first = 4 * threadIdx.x; first < rows; first += 4 * Config::kThreads) {
+      const Four four = next;
+      next = load_within(first + 4 * Config::kThreads);
+      is_regular &= note_runs(four, first);
     }
     return is_regular;
   }
@@ -76,24 +105,17 @@ struct DocumentFinder {
   }
 
  private:
-  JF_INLINE void load_ids(int (&ids)[kGroup], int side, int first) const {
-    JF_UNROLL for (int n = 0; n < kGroup; n += 4) {
-      const int4 four = *reinterpret_cast<const int4*>(&segments.id(side, first + n));
-      ids[n] = four.x, ids[n + 1] = four.y, ids[n + 2] = four.z, ids[n + 3] = four.w;
-    }
-  }
-
   JF_INLINE int id_of(int given, int token) const {
     const int end = greater(whole.band.query_length, whole.band.key_length);
     return given < 0 || token >= end ? kPadding : given;
   }
 
-  // Of a group's tokens within the length.
+  // Of four tokens, as far as they are within the length.
   template <bool kHasAny>
   JF_INLINE u32 dead_bits(const Side& live, int first, int length) const {
     if (!kHasAny) return 0;
-    const u32 word = live.matrix<u32>(example, 0).data[first / 32];
-    return ~word >> first % 32 & (1 << lesser(greater(length - first, 0), kGroup)) - 1;
+    const u32 word = load_global(live.matrix<u32>(example, 0).data + first / 32);
+    return ~word >> first % 32 & (1 << lesser(greater(length - first, 0), 4)) - 1;
   }
 
   JF_INLINE void note(Run run) const {
@@ -122,10 +144,7 @@ JF_INLINE void find_documents(const DocumentsParams& params) {
     const Finder finder = {params, shared, example};
     if (threadIdx.x == 0) shared.count = 0;
     __syncthreads();
-#pragma unroll 1
-    for (int first = threadIdx.x * Finder::kGroup; first < params.problem.query_rows;
-         first += Config::kThreads * Finder::kGroup)
-      is_regular &= finder.note_runs(first);
+    is_regular &= finder.note_all_runs();
     __syncthreads();
     is_regular = __syncthreads_and(is_regular & finder.write_sequence());
   }

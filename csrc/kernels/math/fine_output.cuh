@@ -31,8 +31,9 @@ struct Remainder {
 template <class Config, int kChannels>
 class FineSums {
   static constexpr int kEvery = Config::kSettlesEvery, kPairs = kChannels / 4;
+  static constexpr int kNeverHeld = 8;  // pairs, for which the steps leave no registers
   static constexpr int kHeld =
-      requires { requires Config::kHoldsSettled; } ? greater(kPairs - 8, 0) : 0;
+      requires { requires Config::kHoldsSettled; } ? greater(kPairs - kNeverHeld, 0) : 0;
 
   struct alignas(16) Stored {
     u32 out[kPairs - kHeld], weights;

@@ -6,6 +6,7 @@
 // sums its own channels of the output. So 8-bit keys are never stored wider.
 //
 // A tile takes one barrier, which also shows that the next tile has landed and the last is free.
+// A remainder lacks the corrections of fine_output.cuh, so it serves only the gradient of sinks.
 #pragma once
 
 #include "math/warp_bias.cuh"
@@ -25,7 +26,7 @@ struct LatentWarp {
   using Work = QueryWork<Config>;
   static constexpr int kTeams = Config::kThreads / 32 / kTeamWarps, kDepth = Config::kKeyStages;
   static constexpr int kKeys = Slice::kKeys, kChannels = Slice::kChannels;
-  static_assert(Config::kTileQ == 16 && !Config::kHasDropout && !Config::kKeepsRemainder);
+  static_assert(Config::kTileQ == 16 && !Config::kHasDropout);
   static_assert(kDepth >= 3);
 
   struct Result {
@@ -197,8 +198,8 @@ struct LatentWarp {
       JF_UNROLL for (int i = 0; i < out.kSize; ++i)
         out[i] = fmaf(from.out[out.row(i)][out.col(i)], weight[out.half(i)], out[i]);
     }
-    work.write(params, out, FineSums<Config, kChannels>{},
-               work.finish(params, softmax, work.first_row()), work.first_row(), warp * kChannels);
+    const PerRow factors = work.finish(params, softmax, work.first_row()).factors;
+    work.write(params, out, factors, work.first_row(), warp * kChannels);
   }
 };
 

@@ -5,7 +5,8 @@
 // the weights. It holds most of the queries in registers, which leaves shared memory room for three
 // tiles of keys: while one is scored and one is summed, a fourth group loads the next.
 //
-// The summing groups widen 8-bit keys two tiles ahead, while their products run.
+// The summing groups widen 8-bit keys two tiles ahead, while their products run. A remainder lacks
+// the corrections of fine_output.cuh, so it serves only the gradient of sinks.
 //
 //   scoring group    scores of B | softmax of B | scores of C | softmax of C
 //   summing groups               | A * values   |             | B * values
@@ -145,10 +146,13 @@ JF_INLINE void sum_latent_values(const ForwardParams& params, LatentShared<Confi
       }
     }
     shared.ends.wait(round);
-    const Normalisers normalisers = {shared.normalisers.get(first_row)};
+    const PerRow factors = shared.normalisers.get(first_row);
     shared.ends.release(round);
-    work.write(params, out, FineSums<Config, kHalf>{}, normalisers, work.first_row() + first_row,
-               first_channel);
+    constexpr int kAtOnce = Config::kKeepsRemainder ? kHalf / 2 : kHalf;  // or it would spill
+    JF_UNROLL for (int done = 0; done < kHalf; done += kAtOnce) {
+      auto some = out.template part<kAtOnce>(done / kAtOnce);
+      work.write(params, some, factors, work.first_row() + first_row, first_channel + done);
+    }
     shared.work.done(round).arrive();
   }
 }
@@ -157,7 +161,7 @@ template <class Config>
 JF_INLINE void latent_forward(const ForwardParams& params) {
   using Shared = LatentShared<Config>;
   static_assert(Config::kTileQ == 64 && Config::kThreads == 4 * kGroupThreads);
-  static_assert(!Config::Bias::kIsPresent && !Config::kHasDropout && !Config::kKeepsRemainder);
+  static_assert(!Config::Bias::kIsPresent && !Config::kHasDropout);
   // The scoring group takes the first role, which gets all the registers that the others leave.
   constexpr int kForLoader = Config::kLoaderRegisters, kForSums = Config::kValueDim / 4 + 32;
   divide_roles<Config, Shared, 512 - 2 * kForSums - kForLoader, kForLoader, 1>(

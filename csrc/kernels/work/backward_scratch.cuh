@@ -74,7 +74,7 @@ struct BlockSlot {
     const Tiles slots = {problem};
     const u32 index = blocks - 1 - blockIdx.x, row = index / problem.heads;
     batch = row / slots.count(), head = index % problem.heads, slot = row % slots.count();
-    owner = slots.owner(batch, slot);
+    owner = slots.owner_by_warp(batch, slot);
   }
 
   JF_INLINE bool is_used() const { return Tiles::is_used(owner); }

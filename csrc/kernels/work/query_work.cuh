@@ -145,18 +145,22 @@ struct QueryWork : LiveWords<Config> {
       } else {
         Fragment<kChannels> finer = out;
         finer.scale(factors);
-        store_tokens(finer, rows<Remainder>(params.remainder).from_channel(first_channel), first,
-                     channels);
+        write_remainder(params, finer, first, first_channel, channels);
       }
     }
     out.scale(normalisers.factors);
-    if (is_partial()) {
-      const auto to = partial_rows(params, params.split.outputs, Config::kValueDim);
-      store_tokens(out, to.from_channel(first_channel), first, channels);
-    } else {
-      store_tokens(out,
-                   rows<typename Config::Element::Stored>(params.out).from_channel(first_channel),
-                   first, channels);
+    write_output(params, out, first, first_channel, channels);
+  }
+
+  // Without FineSums, a remainder undoes only the output's own rounding.
+  template <class Params, int kChannels>
+  JF_INLINE void write(const Params& params, Fragment<kChannels>& out, PerRow factors, int first,
+                       int first_channel) const {
+    out.scale(factors);
+    write_output(params, out, first, first_channel, kChannels);
+    if constexpr (Config::kKeepsRemainder) {
+      is_partial() ? write_refinements(params, 1.f, 1.f, first)
+                   : write_remainder(params, out, first, first_channel, kChannels);
     }
   }
 
@@ -208,6 +212,26 @@ struct QueryWork : LiveWords<Config> {
   JF_INLINE PerRow with_gain(PerRow factors) const {
     if (kHasGain) factors[0] *= gain, factors[1] *= gain;
     return factors;
+  }
+
+  template <class Params, int kChannels>
+  JF_INLINE void write_output(const Params& params, const Fragment<kChannels>& out, int first,
+                              int first_channel, int channels) const {
+    if (is_partial()) {
+      const auto to = partial_rows(params, params.split.outputs, Config::kValueDim);
+      store_tokens(out, to.from_channel(first_channel), first, channels);
+    } else {
+      store_tokens(out,
+                   rows<typename Config::Element::Stored>(params.out).from_channel(first_channel),
+                   first, channels);
+    }
+  }
+
+  template <class Params, int kChannels>
+  JF_INLINE void write_remainder(const Params& params, const Fragment<kChannels>& out, int first,
+                                 int first_channel, int channels) const {
+    store_tokens(out, rows<Remainder>(params.remainder).from_channel(first_channel), first,
+                 channels);
   }
 
   template <class Params>

@@ -44,10 +44,12 @@ def _forward(dense: Run, call: Call, devices: int) -> Gathering:
         return Gathering(run, cost)
     kernel = registry.find("listed_backward", _request(plain, devices))
     is_gathered = not routes.prefers_mask(plain, _backward(dense, plain, devices), _LEAST_ROWS)
-    is_portable = request.widest > 256  # if it keeps a remainder
-    serves_sinks = call.operands.sides.sinks is not None and not is_portable
-    if kernel and kernel.sees_whole_rows and is_gathered and not serves_sinks:
-        return Gathering(partial(_with_no_remainder, run), cost)
+    if kernel and kernel.sees_whole_rows and is_gathered:  # then only sinks need a remainder
+        if call.operands.sides.sinks is None:
+            return Gathering(partial(_with_no_remainder, run), cost)
+        if call.spec.value_dim > 256:
+            return Gathering(run, cost)
+    is_portable = request.widest > 256
     return Gathering(partial(_with_own_values, run), cost * (3 if is_portable else 1))
 
 
@@ -60,7 +62,7 @@ def _with_no_remainder(run: Run, call: Call, devices: int) -> Results:
 
 
 def _with_own_values(run: Run, call: Call, devices: int) -> Results:
-    """Hopper's latent kernels keep no remainder."""
+    """The latent kernels keep no remainder that is fine enough for dq."""
     return run(latent.with_own_values(call), devices)
 
 

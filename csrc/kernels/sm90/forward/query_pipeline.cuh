@@ -124,6 +124,7 @@ struct QueryProducer {
     shared.work.close(round);
   }
 
+  // Sharing its choice of the index with the loop above makes that spill.
   JF_INLINE void claim_one(u32 round) const {
     if (round == 0) prefetch_map(params.q), follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);

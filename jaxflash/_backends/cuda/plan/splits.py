@@ -20,6 +20,7 @@ _LONG_ROW, _LEAST_REUSED_QUERIES = 4096, 1024
 _LEAST_DELAYED_ROW, _LEAST_DELAYED_FULL_ROW = 1536, 1024
 _MOST_FINISHED_ELEMENTS = 3 * 128 * 128  # for each block
 _PATTERN_QUERIES = 1024  # a guess at how many see a key, which only the device knows
+_PACKED_LENGTH = 1024  # likewise for packed sequences, of which many may be empty
 _ELEMENTS_APART = 128 * 128  # of dq, that a block computes in 4 µs
 
 
@@ -162,7 +163,7 @@ def spreads_starts(request: Request) -> bool:
 def walks_up(request: Request) -> bool:
     """From the diagonal, so that a short row's key tiles do not all wait for one tile's dq."""
     spec = request.spec
-    is_plain = not (request.features.has_pattern or spec.reproducible)
+    is_plain = not (request.features.has_pattern or spec.sequences > 1 or spec.reproducible)
     return is_plain and spec.is_banded and request.sizes.query_length <= _LONG_ROW // 2
 
 
@@ -184,7 +185,8 @@ def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bo
     # Key tiles that take turns should start a few µs apart. Any closer, they spend that time
     # waiting; much further, their sums leave L2.
     is_cut = spec.is_banded or spec.is_ragged
-    queries = sizes.query_length / spec.sequences / (2 if is_cut else 1)
+    length = max(sizes.query_length / spec.sequences, min(sizes.query_length, _PACKED_LENGTH))
+    queries = length / (2 if is_cut else 1)
     if request.features.has_pattern:
         if not _has_documents(spec):  # tiles may be scattered, and only L2 matters
             return 1

@@ -54,7 +54,7 @@ def _plan(request: Request) -> ForwardPlan:
 
 KERNEL = Kernel(
     name="sm80/latent_forward",
-    supports=forward_pass.SUPPORTS - names("bias dropout_rate seeds score_function keeps_remainder")
+    supports=forward_pass.SUPPORTS - names("bias dropout_rate seeds score_function")
     | dtypes("bfloat16", "float16"),
     suits=_suits,
     plan=_plan,

@@ -72,7 +72,7 @@ def _plan(request: Request) -> ForwardPlan:
 
 KERNEL = Kernel(
     name="sm90/latent_forward",
-    supports=forward_pass.SUPPORTS - names("bias dropout_rate seeds keeps_remainder")
+    supports=forward_pass.SUPPORTS - names("bias dropout_rate seeds")
     | dtypes("bfloat16", "float16"),
     suits=_suits,
     plan=_plan,

@@ -73,6 +73,8 @@ def _last_waves(call: GpuCall) -> int:
         return 24
     if kinds and Blocks not in kinds:
         return 4
+    if call.spec.sequences > 1:
+        return 8
     widest = call.request.widest
     return 0 if call.request.is_even else 1 if widest > 192 else 2 if widest > 32 else 4
 
