@@ -53,7 +53,7 @@ def test_a_single_query(backend, lengths, implementation):
 
 
 @pytest.mark.parametrize("spare_rows", [(0, 0), (70, 300)], ids=str)
-@pytest.mark.parametrize("head_size", [64, 256])
+@pytest.mark.parametrize("head_size", [64, 256, 320])
 def test_offsets_that_end_in_many_empty_sequences(backend, head_size, spare_rows):
     lengths = [130, 0, 256, 5, *[0] * 40]
     assert_accurate(packed_problem(lengths, None, head_size, spare_rows, is_causal=True))

@@ -12,12 +12,12 @@ import pytest
 from accuracy import assert_accurate, assert_same_bits, make_step, run_jaxflash
 from dead_tokens import spoiled
 from kernel_choice import lowered_marks
-from reference import random_problem
+from reference import random_array, random_problem
 
 import jaxflash
 from jaxflash._backends.cuda.work import documents
 
-LENGTH = 1100  # which has room for six documents
+LENGTH = 1100  # which has room for nine documents
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def runs(*pairs):
 
 REGULAR = np.stack(
     [
-        runs((7, 333), (2, 1), (2**31 - 1, 178), (0, 16), (5, 571), (1, 1)),
+        runs((7, 333), (2, 1), (2**31 - 1, 178), (0, 16), (8, 3), (4, 2), (3, 1), (5, 565), (1, 1)),
         runs((-1, 70), (3, 300), (-5, 140), (4, 450), (-1, 1)),
     ]
 )
@@ -42,7 +42,7 @@ IRREGULAR = {
     "an id that comes back": runs((0, 300), (1, 500), (0, 1)),
     "one that comes back after padding": runs((0, 300), (-1, 1), (0, 1)),
     "one that comes back for the last token": runs((0, 300), (1, 799), (0, 1)),
-    "a seventh document": runs(*((n, 150) for n in range(7))),
+    "a tenth document": runs(*((n, 100) for n in range(10))),
     "a document for each token": np.arange(LENGTH, dtype=np.int32),
 }
 LENGTHS = dict(query_seq_lengths=np.int32([1000, 600]), key_value_seq_lengths=np.int32([520, 1100]))
@@ -120,6 +120,40 @@ def test_documents_give_the_bits_of_packed_sequences(on_hopper, any_size, batch)
     assert_same_bits(np.asarray(attend(*operands, segment_ids=ids)[0]), np.asarray(packed))
     ids[-1, -1] = ids[-1, 0]
     assert (attend(*operands, segment_ids=ids)[0, :-1] != packed[:-1]).any()
+
+
+def fused(x, ids, **options):
+    qkv = jnp.concatenate(x, -2)
+    options |= dict(is_causal=True, return_max_logit=True)
+    attend = partial(jaxflash.qkv_attention, segment_ids=ids, **options)
+    out, pull_back, largest = jax.vjp(attend, qkv, has_aux=True)
+    return out, largest, pull_back(x[0])
+
+
+def mapped_over_ids(x, ids, **options):
+    attend = partial(jaxflash.dot_product_attention, *x, **options)
+    return jax.vmap(lambda own: attend(segment_ids=own))(ids)
+
+
+def in_8_bits(x, ids, **options):
+    x = map(jaxflash.quantize, x)
+    return jaxflash.dot_product_attention(*x, segment_ids=ids, spare_multiprocessors=8, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("function", "tolerance"), [(fused, 0.01), (mapped_over_ids, 0.01), (in_8_bits, 0.05)]
+)
+def test_other_forms_of_call(on_hopper, any_size, function, tolerance):
+    x = [*random_array(3, 2, LENGTH, 2, 128, dtype=jnp.bfloat16)]
+    assert "find_documents" in lowered_marks(function, x, REGULAR)
+    found, plain = (
+        jax.tree.leaves(jax.jit(partial(function, implementation=name))(x, REGULAR))
+        for name in (None, "xla")
+    )
+    for own, other in zip(found, plain, strict=True):
+        own, other = np.float32(own), np.float32(other)
+        assert np.linalg.norm(own - other) < tolerance * np.linalg.norm(other)
 
 
 @pytest.mark.parametrize(

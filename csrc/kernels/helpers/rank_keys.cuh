@@ -27,20 +27,26 @@ JF_INLINE int weight_of(const RankKeysParams& params, const KeySlots& slots, int
 template <class Config>
 JF_INLINE void rank_keys(const RankKeysParams& params) {
   static_assert(Config::kThreads == kMostRanked);
-  __shared__ int weights[kMostRanked];
+  constexpr int kWeights = 32;
+  __shared__ u32 counts[kMostRanked / 32][kWeights], totals[kWeights];  // of each weight's slots
   const Slots<kKeys, Config::kTileKv> slots = {params.problem};
   const u32 own = threadIdx.x, all = params.problem.batch * slots.count();
   const u32 batch = own / slots.count(), slot = own % slots.count();
   const bool has_slot = all <= kMostRanked && own < all;
   const int weight = has_slot ? weight_of<Config>(params, slots, batch, slot) : 0;
-  weights[own] = weight;
+  const u32 with_slots = __ballot_sync(kAllLanes, has_slot);
+  const u32 alike = __match_any_sync(kAllLanes, weight) & with_slots;
+  counts[warp_index()][lane_index()] = 0;
+  if (own < kWeights) totals[own] = 0;
   __syncthreads();
-  u32 heavier = 0, equal = 0, earlier = 0;
-  for (u32 other = 0; has_slot && other < all; ++other) {
-    heavier += weights[other] > weight;
-    equal += weights[other] == weight;
-    earlier += weights[other] == weight && other < own;
-  }
+  if (lane_index() + 1 == __ffs(alike))
+    counts[warp_index()][weight] = __popc(alike), atomicAdd(&totals[weight], __popc(alike));
+  __syncthreads();
+  const u32 equal = totals[weight];
+  u32 heavier = 0, earlier = __popc(alike & (1u << lane_index()) - 1);
+  JF_UNROLL for (int other = 0; other < kWeights; ++other)
+    heavier += other > weight ? totals[other] : 0;
+  for (int warp = 0; warp < warp_index(); ++warp) earlier += counts[warp][weight];
   follow_last_kernel();  // only now, as the table is older than that one
   const u32 parts = params.parts;
   for (u32 part = 0; has_slot && part < parts; ++part)

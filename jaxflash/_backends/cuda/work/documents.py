@@ -31,7 +31,7 @@ _SUPPORTS = (
     | dtypes("bfloat16", "float16", "float32", "float8_e4m3fn")
 )
 _LEAST_ELEMENTS, _LEAST_LENGTH = 2**24, 1024  # or the added launches cost what is saved
-_MEAN_LENGTH = 256  # shorter documents do better to share their tiles
+_MEAN_LENGTH = 192  # much shorter documents do better to share their tiles
 _THREADS, _MOST_BLOCKS = 1024, 128
 
 
@@ -58,7 +58,7 @@ def pays(request: Request) -> bool:
 
 def launch_both_ways(call: GpuCall, launch: Callable[[GpuCall], Results]) -> Results:
     """Both write the same results; see `GpuCall.once`."""
-    sequences = min(call.sizes.query_length // _MEAN_LENGTH + 2, _THREADS)
+    sequences = min(call.sizes.query_length // _MEAN_LENGTH + 4, _THREADS)
     shape = *call.sizes.batch_shape, sequences, 1, 1, structs.words("Sequence")
     table, objections = call.launches.result(shape, np.int32, -3), call.words(_MOST_BLOCKS).address
     blocks = apply(Op.MINIMUM, call.batch, _MOST_BLOCKS)

@@ -1,6 +1,6 @@
 """Launches a kernel that keeps a tile of queries while keys go by: a forward, or dq's own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,13 @@ def _last_waves(call: GpuCall) -> int:
     return 0 if call.request.is_even else 1 if widest > 192 else 2 if widest > 32 else 4
 
 
-def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = None) -> Config:
+def config(
+    call: GpuCall,
+    of_pass: Any,
+    tiling: Tiling,
+    pieces: Pieces | None = None,
+    skips_slots: bool = False,
+) -> Config:
     # On Hopper, FP8 becomes float16 in a quarter of the instructions, and that suits probabilities.
     # A token's scale could take it out of that range.
     widens_values = call.features.has_8_bit_keys and not (
@@ -97,7 +103,7 @@ def config(call: GpuCall, of_pass: Any, tiling: Tiling, pieces: Pieces | None = 
         kFindsPeaks=finds_peaks,
         kOnlyNormalises=pieces is None and _only_normalises(call),
         kSplitsKeys=pieces is not None,
-        kSkipsSlots=False,
+        kSkipsSlots=skips_slots,
         kTakesShare=bool(pieces and pieces.splits.equal_shares),
         kHasEqualParts=bool(pieces and pieces.splits.has_equal_parts),
         kStreamsKeys=pieces is not None and decoding.fits(call.request, 64),
@@ -131,6 +137,5 @@ def launch(
         last_waves=Int32(_last_waves(call)),
         problem=call.problem(),
     )
-    skips_slots = not pieces and counters.skips_slots(call, tiling)
-    own = replace(config(call, of_pass, tiling, pieces), kSkipsSlots=skips_slots)
+    own = config(call, of_pass, tiling, pieces, not pieces and counters.skips_slots(call, tiling))
     call.launches.launch(configs.attention_kernel(call, tiling, own), blocks, params)
