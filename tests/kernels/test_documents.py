@@ -188,4 +188,4 @@ def test_both_ways_share_their_results_and_sums(monkeypatch, hopper, no_compiler
 
     of_both = result_bytes()
     monkeypatch.setattr(documents, "_LEAST_ELEMENTS", np.inf)
-    assert 1 < of_both / result_bytes() < 1.1
+    assert 1 < of_both / result_bytes() < 1.15  # a second copy of the sums would be 1.39

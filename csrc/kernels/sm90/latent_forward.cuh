@@ -148,7 +148,7 @@ JF_INLINE void sum_latent_values(const ForwardParams& params, LatentShared<Confi
     shared.ends.wait(round);
     const PerRow factors = shared.normalisers.get(first_row);
     shared.ends.release(round);
-    constexpr int kAtOnce = Config::kKeepsRemainder ? kHalf / 2 : kHalf;  // or it would spill
+    constexpr int kAtOnce = Config::kKeepsRemainder ? kPanelCols : kHalf;  // or it would spill
     JF_UNROLL for (int done = 0; done < kHalf; done += kAtOnce) {
       auto some = out.template part<kAtOnce>(done / kAtOnce);
       work.write(params, some, factors, work.first_row() + first_row, first_channel + done);
