@@ -27,11 +27,13 @@ class Case(NamedTuple):
     dim: int
     page_size: int = 0  # 0 for `low_precision`
     value_dim: int | None = None
+    is_packed: bool = False  # with `cu_seqlens_q`
 
 
 CASES = {
     "decode": Case(64, 1, 8192, 32, 8, 128, page_size=16),
     "prefill": Case(4, 2048, 8192, 32, 8, 128, page_size=16),
+    "packed": Case(4, 2048, 8192, 32, 8, 128, page_size=16, is_packed=True),
     "latent": Case(128, 1, 4096, 16, 1, 576, page_size=64, value_dim=512),
     "video": Case(1, 32768, 32768, 12, 12, 128),
 }
@@ -41,13 +43,21 @@ def _paged_steps(case: Case, query: jax.Array, *tokens: jax.Array) -> dict[str, 
     pages = case.batch * case.keys // case.page_size
     table = jax.random.permutation(jax.random.key(3), pages).reshape(case.batch, -1)
     attend = jax.jit(partial(jaxflash.paged_attention, is_causal=True, value_dim=case.value_dim))
-    lengths = jnp.full(case.batch, case.keys)
+    lengths, offsets = jnp.full(case.batch, case.keys), None
+    if case.is_packed:
+        query, offsets = jax.lax.collapse(query, 0, 2), case.queries * jnp.arange(case.batch + 1)
     steps: dict[str, Callable] = {}
     for dtype in "bfloat16", "int8", FP8:
         empty = jaxflash.empty_pages((pages, case.page_size, case.kv_heads, case.dim), dtype)
         keys, values = (jaxflash.write_pages(empty, x, table, 0) for x in tokens)
         steps[dtype] = partial(
-            attend, query, keys, None if case.value_dim else values, table, lengths
+            attend,
+            query,
+            keys,
+            None if case.value_dim else values,
+            table,
+            lengths,
+            cu_seqlens_q=offsets,
         )
     return steps
 
