@@ -1,16 +1,21 @@
 """8-bit caches from `empty_pages`, in which each token's head has its own scale."""
 
+from functools import partial
+
 import accuracy
 import jax
 import jax.numpy as jnp
+import mask_recipes
 import numpy as np
 import pytest
 from caches import ragged_problem
 from compiling import quick_jit
+from kernel_choice import lowered_marks
 from quantizing import assert_is_over_restored_tokens, filled, restored
 from reference import random_array
 
 import jaxflash
+from jaxflash._backends.cuda.work import widening
 
 FP8 = "float8_e4m3fn"
 in_both_formats = pytest.mark.parametrize("stored", ["int8", FP8])
@@ -73,11 +78,40 @@ def test_attention_is_that_over_the_restored_tokens(
         (FP8, "float16", (72, 40), 3, dict(local_window_size=(150, 0), sinks=random_array(8))),
     ],
 )
-def test_a_long_prefill(backend, stored, dtype, sizes, page_size, options):
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_long_prefill(backend, stored, dtype, sizes, page_size, options, is_ragged):
     """A GPU first widens the tokens that it reads, into arrays of its own."""
     lengths = [260, 1, 0, 200], [700, 300, 9, 200]
     problem = ragged_problem(*lengths, 8, sizes[0], value_size=sizes[1], dtype=dtype, **options)
-    assert_is_over_restored_tokens(problem, stored, page_size, is_ragged=False)
+    assert_is_over_restored_tokens(problem, stored, page_size, is_ragged=is_ragged)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        ([260, 1, 300, 0, 270], [700, 300, 400, 9, 900]),  # the last finds no room
+        ([200, 200, 200, 200, 31], [700, 300, 400, 200, 900]),  # none is long enough
+        ([260, 290, 0, 0, 281], [260, 300, 0, 0, 900]),  # all are
+        ([260, 1, 300, 0, 270], [0, 1, 100, 9, 200]),  # with too few keys to split them
+    ],
+)
+def test_packed_prefills_share_a_copy_of_limited_size(backend, monkeypatch, lengths):
+    monkeypatch.setattr(widening, "_MOST_BYTES", 0)
+    monkeypatch.setattr(widening, "_MOST_QUERIES", 1)
+    problem = ragged_problem(*lengths, 8, 64, is_causal=True, mask=mask_recipes.chunks(500))
+    assert_is_over_restored_tokens(problem, "int8", 16)
+
+
+@pytest.mark.parametrize(("tokens", "sequences", "is_widened"), [(300, 4, True), (300, 200, False)])
+def test_only_a_packed_call_that_may_hold_a_prefill_makes_a_copy(tokens, sequences, is_widened):
+    cache, query = (
+        jaxflash.empty_pages((4, 16, 2, 64), "int8"),
+        jnp.ones((tokens, 8, 64), "bfloat16"),
+    )
+    table, offsets = np.zeros((sequences, 4096), np.int32), np.arange(sequences + 1)
+    attend = partial(jaxflash.paged_attention, cu_seqlens_q=offsets)
+    marks = lowered_marks(attend, query, cache, cache, table, 1)
+    assert ("widen_chosen" in marks) == is_widened
 
 
 @in_both_formats

@@ -382,6 +382,9 @@ CASES = dict(
     pages_int8_latent_many_rows=partial(
         by_token, np.int8, 16, 2, (40, 1), 576, value_pages=None, value_dim=512
     ),
+    pages_int8_chosen=partial(
+        by_token, np.int8, 3, 150, (8, 1), 80, packed=True, local_window_size=(90, 0)
+    ),
     pages_int8_widened=partial(by_token, np.int8, 3, 150, (8, 1), 80, local_window_size=(90, 0)),
     pages_scaled_fp8=partial(by_token, jnp.float8_e4m3fn, 16, 150, (4, 2), 128, packed=True),
     fp8_128=partial(dense, 2, (384, 333), (2, 1), 128, fp8=3),

@@ -122,9 +122,9 @@ def _forward(call: Call, devices: int) -> Results:
         request = _request(replace(call, operands=widened), devices)
     kernel = registry.choose("forward", request)
     gpu, given = arguments.begin(request, not kernel.reads_float32)
-    if widening.pays(request):
-        gpu = widening.launch(gpu)
-    out, stats, remainder, _ = _run(gpu, given, _launch_pass(gpu, _launch_forward))
+    for part in widening.launch(gpu) if widening.pays(request) else [gpu]:
+        buffers = _launch_pass(part, _launch_forward)
+    out, stats, remainder, _ = _run(gpu, given, buffers)
     out, remainder = jax.tree.map(lambda x: x[..., : call.sizes.value_dim], (out, remainder))
     stats = jnp.zeros(call.sizes.stats_shape, jnp.float32) if stats is None else stats
     if call.spec.returns_max_logit:

@@ -9,6 +9,7 @@ from jaxflash._masks.nodes import MAX_PATTERNS, SEGMENT_GROUP
 from jaxflash._values import MAX_SHIFT
 
 MOST_RANKED = 1024  # key slots
+COPIED_PAGE_SIZE = 128
 DIVIDED_WARPS = 8  # that compute one of the DividedItems
 
 _BYTES = {
@@ -18,6 +19,7 @@ _BYTES = {
     "core/params.h": dict(
         TensorMap=128, RowStats=8, StatsAndPeak=12, SplitScratch=72, WorkItem=8, Fours=16
     ),
+    "helpers/widen_chosen.cuh": dict(CopiedPage=8),
     "math/array_gradients.cuh": dict(ExactSum=264),
     "sm90/listed/sweeps.cuh": {"sm90::Lead": 16},
     "work/pieces.cuh": dict(Piece=32, SplitQuery=16, PieceCounts=12),
@@ -26,6 +28,7 @@ _BYTES = {
 }
 _CONSTANTS = {
     "semantics/band.h": dict(kMaxShift=MAX_SHIFT),
+    "helpers/widen_chosen.cuh": dict(kCopiedPageSize=COPIED_PAGE_SIZE),
     "semantics/pattern.h": {"Segments::kGroup": SEGMENT_GROUP},
     "core/params.h": {
         "kMaxPatterns": MAX_PATTERNS,

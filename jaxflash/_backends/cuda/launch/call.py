@@ -5,9 +5,10 @@ Batch and head counts come from the buffers at run time, as a sharded call has s
 
 import itertools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxflash._backends.cuda.jit import structs
@@ -111,8 +112,24 @@ class GpuCall:
     def rows(self, buffer: Buffer) -> Expression:
         return buffer.size(self.spec.layout.length_axis)
 
+    def changed(self, spec: Spec, **buffers: Any) -> "GpuCall":
+        """With other operands or sides, which earlier launches have made."""
+
+        def with_(operands: Operands, changes: dict[str, Any]) -> Operands:
+            arrays = {name: x for name, x in changes.items() if name in Operands._fields}
+            sides = {name: x for name, x in changes.items() if name not in arrays}
+            return operands._replace(**arrays, sides=operands.sides._replace(**sides))
+
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), buffers)
+        call = self.request.call
+        call = replace(call, spec=spec, operands=with_(call.operands, types))
+        request = replace(self.request, call=call, features=Features.of(call))
+        return replace(
+            self, operands=with_(self.operands, buffers), request=request, tile_tables={}
+        )
+
     def once(self, name: Hashable, make: Callable[[], Made]) -> Made:
-        """Results and large scratch, which the branches of a launch list share."""
+        """Results and large scratch, which this call shares with those that `changed` gives."""
         if name not in self.made:
             self.made[name] = make()
         return self.made[name]
@@ -127,6 +144,10 @@ class GpuCall:
         """A result of 32-bit words."""
         leading = *self.sizes.batch_shape, self.sizes.heads
         return self.launches.result((*leading, *shape), dtype, -1 - len(shape))
+
+    def for_each_sequence(self, sequences: int, words: int) -> Buffer:
+        """Scratch that is shaped like a side."""
+        return self.launches.result((*self.sizes.batch_shape, sequences, 1, 1, words), np.int32, -3)
 
     def words(self, count: int = 1) -> Buffer:
         """Scratch of which each device has all."""

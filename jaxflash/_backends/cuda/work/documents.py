@@ -5,19 +5,14 @@ Only the device knows whether it is, so the launch list has both ways; see find_
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
-
-import jax
-import numpy as np
+from typing import TypeVar
 
 from jaxflash._backends.cuda.jit import structs
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.launch_list import Buffer, Int32, Op, Value, apply
 from jaxflash._backends.cuda.plan.request import Request
-from jaxflash._backends.cuda.plan.scoring import Features
 from jaxflash._backends.protocol import dtypes, names, patterns
-from jaxflash._spec.operands import Operands
 
 Results = TypeVar("Results")
 
@@ -59,8 +54,8 @@ def pays(request: Request) -> bool:
 def launch_both_ways(call: GpuCall, launch: Callable[[GpuCall], Results]) -> Results:
     """Both write the same results; see `GpuCall.once`."""
     sequences = min(call.sizes.query_length // _MEAN_LENGTH + 4, _THREADS)
-    shape = *call.sizes.batch_shape, sequences, 1, 1, structs.words("Sequence")
-    table, objections = call.launches.result(shape, np.int32, -3), call.words(_MOST_BLOCKS).address
+    table = call.for_each_sequence(sequences, structs.words("Sequence"))
+    objections = call.words(_MOST_BLOCKS).address
     blocks = apply(Op.MINIMUM, call.batch, _MOST_BLOCKS)
     _find(call, table, objections, blocks)
     call.launches.begin_branch(objections, blocks)
@@ -87,16 +82,5 @@ def _find(call: GpuCall, table: Buffer, objections: Value, blocks: Value) -> Non
 
 
 def _as_packed(call: GpuCall, table: Buffer) -> GpuCall:
-    def with_table(operands: Operands, table: Any) -> Operands:
-        unmasked = operands.sides._replace(patterns=(), live_queries=None, live_keys=None)
-        return operands._replace(sides=unmasked._replace(sequences=table))
-
-    packed = replace(
-        call.request.call,
-        spec=replace(call.spec, pattern=(), sequences=table.shape[-4], is_ragged=True),
-        operands=with_table(
-            call.request.call.operands, jax.ShapeDtypeStruct(table.shape, table.dtype)
-        ),
-    )
-    request = replace(call.request, call=packed, features=Features.of(packed))
-    return replace(call, operands=with_table(call.operands, table), request=request)
+    spec = replace(call.spec, pattern=(), sequences=table.shape[-4], is_ragged=True)
+    return call.changed(spec, sequences=table, patterns=(), live_queries=None, live_keys=None)
