@@ -60,12 +60,13 @@ JF_INLINE void widen_block(const WidenPagesParams& params, int example, int firs
   const PageTable table = problem.pages_of(example, Config::kPageSize);
   if (threadIdx.x < tokens.size()) rows[threadIdx.x] = table.row(tokens.begin + threadIdx.x);
   __syncthreads();
+  const int batch = u32(example) / problem.sequences_per_batch;
   const Span targets = {to_row + (tokens.begin - first), to_row + (tokens.end - first)};
   widen_tokens<Config, Config::kHeadDim>(params.keys, params.key_cache, params.key_scales, to_batch,
-                                         problem.key_sharing.entry(example), problem.kv_heads,
+                                         problem.key_sharing.entry(batch), problem.kv_heads,
                                          targets, rows);
   widen_tokens<Config, Config::kValueDim>(params.values, params.value_cache, params.value_scales,
-                                          to_batch, problem.value_sharing.entry(example),
+                                          to_batch, problem.value_sharing.entry(batch),
                                           problem.kv_heads, targets, rows);
 }
 

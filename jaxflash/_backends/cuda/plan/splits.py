@@ -195,7 +195,10 @@ def section(request: Request, tiling: Tiling, splits: QuerySplits, has_turns: bo
     # In a fixed order each waits for the last, and delays add up along a row.
     is_long = sizes.key_length > 16 * tiling.tile_kv
     spacing = (2.0 if is_long else 1.0) if spec.reproducible else 0.5
-    return math.ceil(blocks * spacing * _ELEMENTS_APART / (rows * max(sizes.head_dim, 64)))
+    heads = math.ceil(blocks * spacing * _ELEMENTS_APART / (rows * max(sizes.head_dim, 64)))
+    # Another example's short sequences would come between the key tiles of a long one.
+    is_chained = spec.reproducible and spec.sequences > 1
+    return min(heads, sizes.kv_heads * splits.parts) if is_chained else heads
 
 
 def last_waves(request: Request, plan: BackwardPlan) -> int:
