@@ -93,6 +93,13 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True)
+def steps_of_large_calls(monkeypatch):
+    """Long rows stand in for large calls, so they take those calls' hopeful steps. A module that
+    tests small calls as such overrides this."""
+    monkeypatch.setattr("jaxflash._backends.cuda.sm90.forward._LEAST_HOPEFUL_STEPS", 0)
+
+
 @pytest.fixture
 def on_cpu():
     """Keeps a test on the CPU even where there is a GPU."""

@@ -12,7 +12,7 @@ import numpy as np
 from jaxflash._backends import custom_call, registry
 from jaxflash._backends.cuda import device, fine_tiles
 from jaxflash._backends.cuda.plan import splits
-from jaxflash._backends.cuda.sm90 import sliced
+from jaxflash._backends.cuda.sm90 import forward, sliced
 from jaxflash._backends.cuda.work import documents, unique_entries
 from jaxflash._backends.listed import lists, routes
 from jaxflash._rules import joint, primitives
@@ -118,6 +118,7 @@ def record(name, case):
         patches.enter_context(mock.patch.object(device, "card", lambda: card))
         patches.enter_context(mock.patch.object(routes, "prefers_mask", lambda *_: False))
         patches.enter_context(mock.patch.object(fine_tiles, "_LEAST_SCORES", 2**20))
+        patches.enter_context(mock.patch.object(forward, "_LEAST_HOPEFUL_STEPS", 0))
         if case.multiprocessors:
             patches.enter_context(mock.patch.multiple(sliced, _MOST_BYTES=0, _LEAST_TILES=3))
             patches.enter_context(mock.patch.object(documents, "_LEAST_ELEMENTS", 0))

@@ -19,6 +19,7 @@ from jaxflash._values import ceil_div
 _TEMPLATE = family.template("forward", "ForwardParams")
 _WIDEST_LATENT = 896  # of which 64 queries and the stages of 16 keys fill shared memory
 _MANY_ITEMS = 512
+_LEAST_HOPEFUL_STEPS = 32  # for each block, or fetching their longer code costs more than they save
 _SHORT_BAND = 4096  # keys, up to which tiles that follow a diagonal closely beat larger ones
 
 
@@ -130,10 +131,18 @@ def _trims_first_tile(request: Request, tiling: Tiling) -> bool:
     return request.widest <= 96 and is_cut and is_simple and has_registers and not is_serialised
 
 
+def _steps_of_a_block(request: Request, tiling: Tiling) -> float:
+    queries, keys = request.sizes.query_length, request.sizes.key_length
+    seen = keys - request.spec.is_banded * min(queries, keys) / 2
+    return decoding.waves(request, tiling) * seen / tiling.tile_kv
+
+
 def _hopes(request: Request, tiling: Tiling) -> bool:
     """It needs many steps to pay. Memory bounds decoding, and products wide heads."""
     features = request.features
     is_long = request.sizes.key_length > 4 * tiling.tile_kv
+    if not request.is_batch_invariant:
+        is_long &= _steps_of_a_block(request, tiling) >= _LEAST_HOPEFUL_STEPS
     is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
     is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)
     return is_suited and is_plain and not (request.spec.mask_functions and tiling.tile_q > 128)
