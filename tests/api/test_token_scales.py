@@ -102,7 +102,9 @@ def test_packed_prefills_share_a_copy_of_limited_size(backend, monkeypatch, leng
     assert_is_over_restored_tokens(problem, "int8", 16)
 
 
-@pytest.mark.parametrize(("tokens", "sequences", "is_widened"), [(300, 4, True), (300, 200, False)])
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "is_widened"), [(300, 4, True), (300, 200, False), (300, 0, False)]
+)
 def test_only_a_packed_call_that_may_hold_a_prefill_makes_a_copy(tokens, sequences, is_widened):
     cache, query = (
         jaxflash.empty_pages((4, 16, 2, 64), "int8"),

@@ -1,7 +1,7 @@
 """The counter from which persistent blocks claim work. Each function gives its address, or 0.
 
-A small kernel that runs first anyway zeroes it, which saves a launch: classify.cuh, split_keys.cuh
-or backward_prepare.cuh.
+A small kernel that runs first anyway zeroes it, which saves a launch: classify.cuh, split_keys.cuh,
+spare_slots.cuh or backward_prepare.cuh.
 """
 
 from dataclasses import dataclass

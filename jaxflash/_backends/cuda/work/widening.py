@@ -42,9 +42,9 @@ def pays(request: Request) -> bool:
         return False
     is_packed = spec.sequences > 1
     fits = _room(request) >= (COPIED_PAGE_SIZE if is_packed else sizes.batch * sizes.key_length)
-    # If each of the caller's other sequences has one query.
-    longest = sizes.query_length - (spec.sequences - 3 if is_packed else 0)
-    is_prefill = longest * request.group >= _LEAST_ROWS
+    sequences = spec.sequences - 2 if is_packed else 1  # see sequences.packed
+    longest = sizes.query_length - (sequences - 1)  # if each of the others has one query
+    is_prefill = sequences > 0 and longest * request.group >= _LEAST_ROWS
     return fits and is_prefill and not spec.value_dim and request.widest <= 256
 
 
