@@ -99,13 +99,13 @@ def _groups(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
     batch = max(ids.shape[0] for ids in pair)
     groups = ceil_div(max(ids.shape[1] for ids in pair), SEGMENT_GROUP)
     widths = ([(0, 0), (0, groups * SEGMENT_GROUP - ids.shape[1])] for ids in pair)
-    grouped = (
+    of_queries, of_keys = (
         jnp.pad(ids, own, mode="edge").reshape(-1, groups, 1, SEGMENT_GROUP)
         for ids, own in zip(pair, widths, strict=True)
     )
     # On a GPU, stacking the two would take a launch of its own.
     side = jax.lax.broadcasted_iota(jnp.int32, (batch, groups, 2, SEGMENT_GROUP), 2)
-    ids = jnp.where(side == 0, *grouped)
+    ids = jnp.where(side == 0, of_queries, of_keys)
     ids = jnp.where(ids < 0, -1 - side, ids)
     return jnp.concatenate([ids, _summaries(ids)], -1).reshape(batch, 1, groups, -1)
 
