@@ -171,6 +171,14 @@ def test_calls_that_keep_the_pattern(any_size, options):
     assert not finds_documents(problem_of(REGULAR, **options))
 
 
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_reproducible_forward_keeps_the_pattern(any_size, reproducible):
+    """Or its bits would depend on the other examples' ids."""
+    x = problem_of(REGULAR).query
+    attend = partial(jaxflash.dot_product_attention, segment_ids=REGULAR, reproducible=reproducible)
+    assert ("find_documents" in lowered_marks(attend, x, x, x)) != reproducible
+
+
 def test_a_small_call_keeps_the_pattern():
     assert not finds_documents(problem_of(REGULAR))
 

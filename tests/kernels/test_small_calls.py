@@ -26,7 +26,13 @@ def test_only_a_call_with_many_steps_hopes(batch, hopes):
     assert f"kHopes={hopes}" in lowered_marks(attend, x, x, x)
 
 
-def test_a_reproducible_paged_call_hopes_whatever_its_batch():
+def test_a_reproducible_call_hopes_whatever_its_batch():
+    x = jax.ShapeDtypeStruct((1, 1024, 32, 128), jnp.bfloat16)
+    attend = partial(jaxflash.dot_product_attention, is_causal=True, reproducible=True)
+    assert "kHopes=True" in lowered_marks(attend, x, x, x)
+
+
+def test_so_does_one_with_pages():
     query, pages = jnp.ones((1, 256, 4, 128), "bfloat16"), jnp.ones((64, 16, 1, 128), "bfloat16")
     attend = partial(jaxflash.paged_attention, reproducible=True)
     assert "kHopes=True" in lowered_marks(attend, query, pages, pages, np.arange(64)[None], 1024)

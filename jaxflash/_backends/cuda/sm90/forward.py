@@ -141,7 +141,7 @@ def _hopes(request: Request, tiling: Tiling) -> bool:
     """It needs many steps to pay. Memory bounds decoding, and products wide heads."""
     features = request.features
     is_long = request.sizes.key_length > 4 * tiling.tile_kv
-    if not request.is_batch_invariant:
+    if not request.spec.reproducible:  # whose bits must not depend on the batch
         is_long &= _steps_of_a_block(request, tiling) >= _LEAST_HOPEFUL_STEPS
     is_suited = is_long and tiling.tile_q > 64 and request.widest <= 160
     is_plain = features.terms == 1 and not (features.has_dropout or features.has_8_bit_keys)

@@ -53,7 +53,8 @@ def skips_slots(call: GpuCall, tiling: Tiling) -> bool:
     return is_many and tiling.template.is_persistent and not tile_table.is_needed(call, tiling)
 
 
-def _skipping(call: GpuCall, tiling: Tiling) -> Value:
+def skipping(call: GpuCall, tiling: Tiling) -> Value:
+    """For a kernel with kSkipsSlots."""
     counter = call.words(structs.words("SkippingCounter")).address
     config = SkippingConfig(kTileQueries=tiling.tile_queries)
     kernel = configs.helper_kernel("spare_slots", "SpareSlotsParams", config)
@@ -65,8 +66,6 @@ def for_query_tiles(
     call: GpuCall, tiling: Tiling, blocks: Value, items: Value, query_shift: int
 ) -> Value:
     """Zeroed in the cheapest way, for a kernel that does not split its keys."""
-    if skips_slots(call, tiling):
-        return _skipping(call, tiling)
     if tiling.template.is_persistent and tile_table.is_needed(call, tiling):
         counter = call.words().address
         tile_table.classify(call, tiling, query_shift=query_shift, counter=counter)

@@ -42,8 +42,11 @@ def pays(request: Request) -> bool:
     sizes, features = request.sizes, request.features
     is_persistent = request.card.runs_hopper_kernels and features.terms * request.widest <= 256
     elements = sizes.batch * sizes.heads * sizes.query_length * request.widest
+    # A reproducible output must not depend on the other examples, whose ids pick the branch.
+    is_fixed = request.spec.reproducible and not request.call.outcome
     return (
         features.has_only_segments
+        and not is_fixed
         and request.call.needs <= _SUPPORTS
         and is_persistent
         and sizes.query_length == sizes.key_length >= _LEAST_LENGTH

@@ -121,13 +121,17 @@ def launch(
     query_shift: int = 0,
     pieces: Pieces | None = None,
 ) -> None:
+    skips_slots = not pieces and counters.skips_slots(call, tiling)
     if pieces:
         blocks, counter = pieces.blocks, pieces.work_counter
     else:
         slots = call.request.slots(call.sizes.query_length, tiling.tile_queries)
         items = call.runs_of_examples(tiling) * call.packs(tiling) * slots
         blocks = call.grid(tiling, items)
-        counter = counters.for_query_tiles(call, tiling, blocks, items, query_shift)
+        if skips_slots:
+            counter = counters.skipping(call, tiling)
+        else:
+            counter = counters.for_query_tiles(call, tiling, blocks, items, query_shift)
     params: Params = dict(
         **call.inputs(tiling),
         **own_params,
@@ -137,5 +141,5 @@ def launch(
         last_waves=Int32(_last_waves(call)),
         problem=call.problem(),
     )
-    own = config(call, of_pass, tiling, pieces, not pieces and counters.skips_slots(call, tiling))
+    own = config(call, of_pass, tiling, pieces, skips_slots)
     call.launches.launch(configs.attention_kernel(call, tiling, own), blocks, params)
