@@ -73,6 +73,7 @@ OPTIONS = {
     "short": dict(length=49),
     "tiny": dict(length=16),
     "mixed": dict(tokens=(LENGTH,), cu_seqlens_q=np.arange(BATCH + 1, dtype=np.int32)),
+    "in_place": dict(tokens=(200,)),  # too few for a 16-bit copy of the cache
     "sinks": dict(sinks=np.zeros((), np.float32)),
     "tree": dict(mask=np.ones((40, 40), bool)),
     "alibi": dict(alibi_slopes=np.ones(HEADS, np.float32)),
@@ -171,7 +172,7 @@ SERVING = [
     ("sm_100", (256, 256), 16, "mixed+tree+cap+alibi"),
     ("sm_120", (64, 64), 3, "mixed+float32"),
     ("sm_90", (576, 512), 3, "decoding+latent+fp8_cache"),
-    ("sm_90", (128, 128), 16, "mixed+window+int8_cache"),  # whose tiles fill shared memory
+    ("sm_90", (128, 128), 16, "mixed+in_place+window+int8_cache"),  # whose tiles fill shared memory
     ("sm_90", (128, 128), 1, "decoding+scaled_cache"),
     ("sm_90", (576, 512), 64, "decoding+latent+int8_cache"),
     ("sm_80", (128, 128), 16, "mixed+int8_cache"),
@@ -180,6 +181,7 @@ SERVING = [
     ("sm_86", (576, 512), 1, "decoding+latent+scaled_cache+cap"),
     ("sm_90", (128, 128), 16, "int8_cache"),
     ("sm_90", (16, 16), 16, "decoding"),
+    ("sm_90", (128, 128), 16, "mixed+int8_cache"),
 ]
 
 
