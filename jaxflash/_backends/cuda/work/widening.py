@@ -42,7 +42,7 @@ def pays(request: Request) -> bool:
         return False
     is_packed = spec.sequences > 1
     fits = _room(request) >= (COPIED_PAGE_SIZE if is_packed else sizes.batch * sizes.key_length)
-    sequences = spec.sequences - 2 if is_packed else 1  # see sequences.packed
+    sequences = _given_sequences(request)
     longest = sizes.query_length - (sequences - 1)  # if each of the others has one query
     is_prefill = sequences > 0 and longest * request.group >= _LEAST_ROWS
     return fits and is_prefill and not spec.value_dim and request.widest <= 256
@@ -51,6 +51,12 @@ def pays(request: Request) -> bool:
 def launch(call: GpuCall) -> list[GpuCall]:
     """Gives the forwards that then make up the call. They write the same results."""
     return _copy_chosen(call) if call.spec.sequences > 1 else [_copy_all(call)]
+
+
+def _given_sequences(request: Request) -> int:
+    """In each batch element, without the two that `sequences.packed` adds."""
+    count = request.spec.sequences
+    return count - 2 if count > 1 else 1
 
 
 def _room(request: Request) -> int:
@@ -74,7 +80,7 @@ def _copy_chosen(call: GpuCall) -> list[GpuCall]:
     sizes, request = call.sizes, call.request
     least_queries = ceil_div(_LEAST_ROWS, request.group)
     columns = ceil_div(sizes.key_length, COPIED_PAGE_SIZE)
-    most_long = sizes.batch * min(sizes.query_length // least_queries, call.spec.sequences - 2)
+    most_long = sizes.batch * min(sizes.query_length // least_queries, _given_sequences(request))
     room = min(_room(request) // COPIED_PAGE_SIZE, most_long * columns)
     of_copy, in_place, page_table = (
         call.for_each_sequence(call.spec.sequences, words)
