@@ -20,11 +20,13 @@ from jaxflash._spec import live
 from jaxflash._spec.dtypes import FP8
 from jaxflash._spec.operands import Operands
 from jaxflash._spec.sequences import Sequence
-from jaxflash._spec.spec import Spec
+from jaxflash._spec.spec import SCORE_STEP, Spec
 from jaxflash._values import describe, with_rank
 
 _SAMPLE = 1024  # tokens, roughly
 _MOST_GAIN = 2.0**127  # which only a channel that stays under 1e-35 asks for
+# On the norms of rounded vectors. Their products fit float16, even if all elements round up.
+_QUERY_NORM, _KEY_NORM = 448, 120
 
 
 class Removed(NamedTuple):
@@ -79,14 +81,17 @@ def quantize(operands: Operands, spec: Spec, mask: Mask | None) -> tuple[Operand
     query_factor, key_factor = _balance(
         _size(query, is_query, query_spread), _size(key, is_key, key_spread)
     )
-    query, query_scale = _rotated(query, query_spread, for_queries(query_factor))
-    key, key_scale = _rotated(key, key_spread, key_factor)
+    query_gains, query_scale = _fitted(query_spread, for_queries(query_factor), _QUERY_NORM)
+    key_gains, key_scale = _fitted(key_spread, key_factor, _KEY_NORM)
+    steps = scale * query_scale * for_queries(key_scale) / SCORE_STEP
+    whole_steps = jnp.maximum(jnp.ceil(abs(steps)), 1)
+    query, key = _rotated(query, query_gains * (steps / whole_steps)), _rotated(key, key_gains)
     value_scale = quantizing.fitting_scale(_largest(value))
     value *= 1 / value_scale
     value_mean += _mean(_rounding_error(value), is_key) * value_scale
-    scale = (scale * query_scale * for_queries(key_scale)).swapaxes(1, 2)[:, None]
+    scale = (whole_steps * SCORE_STEP).swapaxes(1, 2)[:, None]
 
-    sinks, spec = None, replace(spec, highest_precision=False)
+    sinks, spec = None, replace(spec, highest_precision=False, low_precision=True)
     if sides.sinks is not None:  # their share comes from the residual, which must then be accurate
         has_sink = live.tokens(None, sequence.query_length, query.shape[1])[..., None, None]
         sinks = jnp.where(has_sink, _length_first_side(sides.sinks), -np.inf)
@@ -187,22 +192,26 @@ def _rotation(size: int) -> np.ndarray:
     return (signs * waves / np.linalg.norm(waves, axis=1, keepdims=True)).astype(np.float32)
 
 
-def _rotated(x: jax.Array, spreads: jax.Array, factors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x * factors`, rotated and rounded, and its scale. One product does it all, in one pass."""
-    scale = quantizing.fitting_scale(_bound(spreads * factors))
-    gains = jnp.minimum(factors / scale, _MOST_GAIN)
+def _fitted(spreads: jax.Array, factors: jax.Array, norm: float) -> tuple[jax.Array, jax.Array]:
+    """The factors divided by a scale that keeps every vector within `norm`, and that scale."""
+    scale = quantizing.fitting_scale(_bound(spreads * factors), norm)
+    return jnp.minimum(factors / scale, _MOST_GAIN), scale
+
+
+def _rotated(x: jax.Array, gains: jax.Array) -> jax.Array:
+    """`x * gains`, rotated and rounded. One product does it all, in one pass."""
     matrices = gains[:, 0, :, :, None] * _rotation(x.shape[-1])[None, None]
     axes = ((3,), (2,)), ((0, 2), (0, 1))
     # A cast within a product may saturate an infinity. A zero makes it NaN without a pass over x.
     if x.shape[-1] % 2:
         x = jnp.where(abs(x) < np.inf, x, np.nan)
     rotated = jax.lax.dot_general(x.astype(jnp.bfloat16), matrices.astype(jnp.bfloat16), axes)
-    return rotated.astype(FP8).swapaxes(1, 2), scale
+    return rotated.astype(FP8).swapaxes(1, 2)
 
 
 def _bound(spreads: jax.Array) -> jax.Array:
-    """On the elements of rotated vectors. FP8 has enough range that a tight one, which would take
-    a pass, gains nothing."""
+    """On the norms of vectors. FP8 has enough range that a tight one, which would take a pass,
+    gains nothing."""
     largest = quantizing.fitting_scale(spreads.max(-1, keepdims=True), 1)
     return largest * jnp.linalg.norm(spreads / largest, axis=-1, keepdims=True)
 

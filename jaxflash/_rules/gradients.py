@@ -47,7 +47,9 @@ class Direct:
     defers_scale: ClassVar[bool] = False
 
     def forward(self, operands: Operands, is_for_backward: bool) -> Results:
-        call = Call(self.spec, operands, reads_stats=self.spec.returns_residual)
+        # With `low_precision`, the stats show which rows must not get the values' mean back.
+        reads_stats = self.spec.returns_residual or self.spec.low_precision
+        call = Call(self.spec, operands, reads_stats=reads_stats)
         if is_for_backward:
             return primitives.forward_for_backward(call)
         return primitives.run(FORWARD, call)

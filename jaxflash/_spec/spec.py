@@ -1,5 +1,6 @@
 """Everything about a call that is not an array."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from jaxflash._functions.program import Program
 from jaxflash._masks.nodes import PatternNode
 from jaxflash._spec.layout import Layout
+
+SCORE_STEP = math.log(2) / 8  # from one FP8 weight to the next, on average
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,9 @@ class Spec:
     # Arithmetic
     reproducible: bool = False
     highest_precision: bool = False  # float32 products keep all their bits
+    # Every product of FP8 operands fits float16, and the scale is a whole number of SCORE_STEP.
+    # A kernel may then round scores and weights as roughly as the operands are.
+    low_precision: bool = False
     num_splits: int = 0  # the most parts of a GPU's split-KV; 0 lets the plan choose
 
     # Launches

@@ -18,13 +18,15 @@ import jaxflash
 MOST_ERROR = 0.065
 
 
-def run(problem):
+def run(problem, return_residual=False, **options):
+    """Without a residual, Hopper takes a kernel of its own."""
     arrays = {name: getattr(problem, name) for name in ("query", "key", "value")}
     if problem.layout == "BNTH":
         arrays = {name: x.swapaxes(1, 2) for name, x in arrays.items()}
-    arguments = arrays | options_of(problem) | dict(low_precision=True, return_residual=True)
+    options |= dict(low_precision=True, return_residual=return_residual)
+    arguments = arrays | options_of(problem) | options
     results = run_traced(jaxflash.dot_product_attention, arguments)
-    return [x.swapaxes(1, 2) if problem.layout == "BNTH" else x for x in results]
+    return jax.tree.map(lambda x: x.swapaxes(1, 2) if problem.layout == "BNTH" else x, results)
 
 
 def exact_output(problem):
@@ -56,7 +58,8 @@ def with_outliers(problem):
 def test_the_error_on_what_models_give(backend, change):
     problem = change(random_problem(1, 256, 2, 128, key_length=2048))
     exact = exact_output(problem)
-    assert 0.01 < error(run(problem)[0], exact) < MOST_ERROR
+    assert 0.01 < error(run(problem), exact) < MOST_ERROR
+    assert 0.01 < error(run(problem, return_residual=True)[0], exact) < MOST_ERROR
     if change in (with_outliers, with_offsets):
         rounded = map(jaxflash.quantize, (problem.query, problem.key, problem.value))
         assert error(np.asarray(jaxflash.dot_product_attention(*rounded)), exact) > MOST_ERROR
@@ -67,13 +70,13 @@ def test_values_that_take_few_numbers_leave_no_bias(backend, options):
     """As those of `jax.random.normal` in bfloat16 do. Their rounding errors do not average out."""
     problem = random_problem(1, 16, 1, 64, key_length=16384, **options)
     problem = replace(problem, value=(np.round(problem.value * 4) / 4).astype(problem.value.dtype))
-    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
+    assert error(run(problem), exact_output(problem)) < MOST_ERROR
 
 
 def test_an_offset_of_the_values_costs_nothing(backend):
     problem = with_offsets(random_problem(1, 64, 2, 64, key_length=512, dtype="float32"), value=200)
     mean = problem.value.mean(1, keepdims=True)
-    assert error(run(problem)[0], exact_output(problem), mean) < 0.09
+    assert error(run(problem), exact_output(problem), mean) < 0.09
 
 
 def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
@@ -85,7 +88,38 @@ def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
     )
     problem = replace(problem, **{name: x.astype(jnp.bfloat16) for name, x in arrays.items()})
     exact = exact_output(problem)
-    assert error(run(problem)[0] / widths, exact / widths) < MOST_ERROR
+    assert error(run(problem) / widths, exact / widths) < MOST_ERROR
+
+
+@pytest.mark.parametrize("scale", [-0.1, 0.0, 1e-20])
+def test_the_scale_may_have_any_sign(backend, scale):
+    problem = with_offsets(random_problem(1, 200, 2, 96, scale=np.float32(scale)), 0, 0, 1)
+    assert error(run(problem), exact_output(problem)) < MOST_ERROR
+
+
+@pytest.mark.parametrize("scale", [0.3, 30.0, 1e5, 1e20])
+def test_a_query_finds_its_own_key_however_large_the_scores(backend, scale):
+    problem = random_problem(1, 300, 2, 128, scale=scale)
+    problem = replace(problem, query=problem.key)
+    assert error(run(problem), problem.value.astype(np.float64)) < 0.03
+
+
+def test_rows_whose_scores_are_all_far_below_zero(backend):
+    """The keys that they see lie on one side of the mean."""
+    problem = random_problem(1, 256, 2, 64, key_length=512, is_causal=True)
+    problem.query[..., 0] = 16
+    problem.key[:, 256:, :, 0] += 64
+    assert error(run(problem), exact_output(problem)) < 0.3
+
+
+@pytest.mark.parametrize("place", [0, 8191])
+def test_many_small_weights_count_beside_a_large_one(backend, place):
+    """Each is too small for FP8 beside it, but together they have a twentieth of the weight."""
+    problem = random_problem(1, 16, 1, 64, key_length=8192)
+    problem.query[:], problem.key[:], problem.value[:] = 1, 0, 1
+    problem.key[:, place], problem.value[:, place] = 1.5, 0
+    exact = exact_output(problem)
+    assert error(run(problem, num_splits=1), exact) < 0.25
 
 
 OPTIONS = {
@@ -111,10 +145,11 @@ def test_the_residual_and_empty_rows_stay_right(backend, options):
     for x, within in zip((problem.query, problem.key), problem.within_lengths(), strict=True):
         x[~within] = 6e4
     problem.value[~problem.within_lengths()[1]] = np.nan
-    out, residual = run(problem)
-    assert out.dtype == problem.query.dtype
-    assert error(out, exact["output"].value) < MOST_ERROR
-    assert (out[exact["output"].magnitude == 0] == 0).all()
+    with_residual, residual = run(problem, return_residual=True)
+    for out in with_residual, run(problem):
+        assert out.dtype == problem.query.dtype
+        assert error(out, exact["output"].value) < MOST_ERROR
+        assert (out[exact["output"].magnitude == 0] == 0).all()
     np.testing.assert_allclose(residual, exact["residual"].value, rtol=0, atol=0.2)
 
 
@@ -133,7 +168,7 @@ def test_nor_has_padding_in_a_mask_array_of_all_scores(backend):
         2, 48, 2, 32, mask=is_token[:, None, None] & is_token[:, None, :, None]
     )
     clean = run(problem)
-    assert error(clean[0], exact_output(problem)) < MOST_ERROR
+    assert error(clean, exact_output(problem)) < MOST_ERROR
     for x in problem.query, problem.key, problem.value:
         x[~is_token] = 1e30
     assert_same_bits(run(problem), clean)
@@ -144,13 +179,13 @@ def test_a_large_channel_that_changes_no_weight_costs_nothing(backend, query, ke
     problem = random_problem(1, 64, 2, 64)
     problem.query[..., 3] *= query
     problem.key[..., 3] = problem.key[..., 3] * key + offset
-    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
+    assert error(run(problem), exact_output(problem)) < MOST_ERROR
 
 
 def test_the_largest_values_stay_finite(backend):
     problem = random_problem(1, 64, 2, 64, is_causal=True, dtype="float16")
     problem.value[:] = np.sign(problem.value) * 65000
-    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
+    assert error(run(problem), exact_output(problem)) < MOST_ERROR
 
 
 def test_sinks_have_no_derivatives_either():
@@ -164,7 +199,7 @@ def test_sinks_have_no_derivatives_either():
 def test_an_infinity_shows_and_stays_in_its_head(backend):
     problem = random_problem(1, 16, 2, 32)
     problem.value[0, 3, 1, 0] = np.inf
-    is_finite = np.isfinite(run(problem)[0].astype(np.float32))
+    is_finite = np.isfinite(run(problem).astype(np.float32))
     assert is_finite[..., 0, :].all() and not is_finite[..., 1, 0].any()
 
 
@@ -174,7 +209,7 @@ def test_an_infinity_is_not_rounded_to_the_largest_number(backend, name, spoiled
     getattr(problem, name)[0, 3, 1, 0] = np.inf
     expected = np.zeros((1024, 2), bool)
     expected[spoiled, 1] = True
-    np.testing.assert_array_equal(np.isnan(run(problem)[0][0].astype(np.float32)).any(-1), expected)
+    np.testing.assert_array_equal(np.isnan(run(problem)[0].astype(np.float32)).any(-1), expected)
 
 
 def test_a_query_head_near_the_least_normal_number_stays_finite(backend):
@@ -182,7 +217,7 @@ def test_a_query_head_near_the_least_normal_number_stays_finite(backend):
     problem.query[:, :, 0] /= 1024
     problem.query[:, :, 1] = 1e-37 * (np.arange(64) == 0)
     problem.key[...] *= 1024
-    assert error(run(problem)[0], exact_output(problem)) < MOST_ERROR
+    assert error(run(problem), exact_output(problem)) < MOST_ERROR
 
 
 def test_shared_keys_more_batch_axes_and_no_keys(on_cpu):

@@ -71,17 +71,18 @@ JF_INLINE void add_values(Group& group) {
 }
 
 template <class Group>
-JF_INLINE void add_values_and_sums(Group& group) {
+JF_INLINE void add_values_and_sums(Group& group, PerRow factors = 1.f) {
   Fragment<Group::kChannels + 8> sums;
   group.shared.v_ring.wait(group.step);
   start_product<columns<Float8>(Group::kTileKv), kOverwrite>(
       sums, group.probs, group.shared.values(group.step).summed_along_columns(0));
   await_products<0>(sums, group.probs);
   group.shared.v_ring.release(group.step);
-  group.out.add(sums, 0);
+  JF_UNROLL for (int i = 0; i < group.out.kSize; ++i)
+    group.out[i] += sums[i] * factors[sums.half(i)];
   // Each of a row's four lanes has the whole sum.
   JF_UNROLL for (int r = 0; r < 2; ++r)
-    group.softmax.sum[r] += 0.25f * sums[group.out.kSize + 2 * r];
+    group.softmax.sum[r] += 0.25f * factors[r] * sums[group.out.kSize + 2 * r];
 }
 
 template <class Config>

@@ -36,6 +36,20 @@ def _wrapper(width: int, element: str, *, left_in_registers: bool) -> str:
 """
 
 
+def _wrapper_for_float16_sums(width: int) -> str:
+    """Of FP8 operands in shared memory."""
+    count = width // 4
+    sums = ",".join(f"%{i}" for i in range(count))
+    outputs = ",".join(f'"+r"(to[{i}])' for i in range(count))
+    return f"""  static JF_INLINE void run(u32* to, u64 left, u64 right, bool add) {{
+    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
+        "wgmma.mma_async.sync.aligned.m64n{width}k32.f16.e4m3.e4m3 "
+        "{{{sums}}}, %{count}, %{count + 1}, p, 1, 1;}}"
+        : {outputs} : "l"(left), "l"(right), "r"(int(add)));
+  }}
+"""
+
+
 @functools.cache
 def instructions_header(*elements: str) -> str:
     """`elements` are types of elements.cuh. The first is that of products within shared memory."""
@@ -43,6 +57,7 @@ def instructions_header(*elements: str) -> str:
         f"template <> struct Wgmma<{width}, {element}> {{\n"
         + _wrapper(width, _PTX_TYPES[element], left_in_registers=False)
         + _wrapper(width, _PTX_TYPES[element], left_in_registers=True)
+        + (_wrapper_for_float16_sums(width) if element == "Float8" else "")
         + "};\n"
         for element in dict.fromkeys(elements)
         for width in range(8, 257, 8)

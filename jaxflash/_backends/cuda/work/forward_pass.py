@@ -17,7 +17,7 @@ CACHES = names("page_size page_table value_dim key:float8_e4m3fn key:int8 value_
 SUPPORTS = (
     scoring.SUPPORTS
     | names("layout sinks reproducible num_splits has_partial_rows fused_kv_heads")
-    | names("returns_residual keeps_remainder spare_multiprocessors")
+    | names("returns_residual keeps_remainder spare_multiprocessors low_precision")
     | CACHES
 )
 # For a kernel whose softmax tracks the peak, or whose maximum never lags.
