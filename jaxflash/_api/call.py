@@ -182,6 +182,7 @@ def _score_sides(options: Options, spec: Spec, dtype: Any, examples: int, heads:
         sinks=sinks,
         seeds=seeds,
         page_table=None if options.page_table is None else options.page_table[:, None, None],
+        kv_lengths=None if options.kv_lengths is None else options.kv_lengths.reshape(-1, 1, 1, 1),
         value_scale=value_scale,
         lists=None if options.lists is None else options.lists.swapaxes(1, 2),
     )

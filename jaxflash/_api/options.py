@@ -54,6 +54,7 @@ class Options(NamedTuple):
     dropout_rng: Any
     head_scales: tuple[Any, ...] = (None, None, None)  # of a quantized query, key and value
     page_table: Any = None
+    kv_lengths: Any = None  # see Sides
     lists: Any = None  # (examples or 1, queries, key heads or 1, entries)
     score_function: Traced | None = None
     settings: Settings = Settings()

@@ -147,6 +147,10 @@ def paged_attention(
     page_checks.check_reads(Table.as_given(page_table, shape), reads)
     spec = replace(spec, page_size=shape[-3], value_dim=int(value_dim or 0))
     options = options._replace(page_table=table)
+    if all(
+        x is None for x in (offsets, lengths[0], offset, mask, local_window_size, sinks, indices)
+    ):
+        options = options._replace(kv_lengths=lengths[1])
     if indices is None:
         _indices.refuse_block_size(block_size)
     else:

@@ -35,7 +35,7 @@ _EVERY_PASS = (
 _FORWARD = (
     _EVERY_PASS
     | dtypes("float8_e4m3fn")
-    | names("low_precision")
+    | names("low_precision kv_lengths")
     | names("page_size page_table value_dim value_scale token_scales key:int8 keeps_remainder")
 )
 _BACKWARD = _EVERY_PASS | names(
@@ -108,7 +108,7 @@ def _arguments(call: Call, partition: Partition) -> tuple[list[Any], list[Any]]:
     call = with_simple_sharing(call)
     operands, outcome = call.primals
     # The kernels tell from a row's statistics that it sees nothing.
-    operands = operands._replace(sides=operands.sides._replace(live_queries=None))
+    operands = operands._replace(sides=operands.sides._replace(live_queries=None, kv_lengths=None))
     if call.results:
         outcome = Outcome(call.results.out, call.results.stats, None, None, call.results.remainder)
     if outcome and not _rounds_output(operands.query.dtype):

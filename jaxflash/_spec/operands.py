@@ -18,6 +18,9 @@ class Sides(NamedTuple):
     seeds: Any = None  # one uint32, or three for a block of a sequence; see dropout.h
     patterns: tuple[Any, ...] = ()  # see pattern.h
     page_table: Any = None  # one row of int32; see pages.h
+    # One int32, as the caller gave it, if `sequences` and `sinks` follow from it, the page table
+    # and Spec.is_banded, which then means causal. A back end reads either those two or this.
+    kv_lengths: Any = None
     value_scale: Any = None  # one accumulator value, which multiplies the output
     arrays: tuple[Any, ...] = ()  # one row each, which the spec's functions read by number
     example_numbers: Any = None  # one int32, if a function reads `batch`

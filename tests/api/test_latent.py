@@ -1,14 +1,17 @@
 """Latent attention, whose values are the first channels of its keys."""
 
 from dataclasses import replace
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import quantizing
 from accuracy import assert_accurate
 from caches import paginate, ragged_problem, run_paged
-from kernel_choice import chosen_kernels
+from compiling import quick_jit
+from kernel_choice import chosen_kernels, lowered_marks
 from reference import random_array
 
 import jaxflash
@@ -154,3 +157,60 @@ def test_two_blocks_share_the_keys_of_128_heads(backend):
 def test_drafts_share_a_tile_among_many_heads(backend):
     problem = latent_problem([2, 2], [530, 70], 64, is_causal=True)
     assert_accurate(problem, run_latent(problem, 64))
+
+
+@pytest.mark.parametrize(
+    ("queries", "heads", "options"),
+    [
+        (1, 16, {}),
+        (3, 5, dict(is_causal=True)),
+        (2, 8, dict(alibi_slopes=np.float32(2) ** -np.arange(8))),
+        (1, 128, dict(is_causal=True)),
+        (4, 16, dict(is_causal=True, dtype="float16")),
+    ],
+)
+def test_kernels_that_read_the_lengths_themselves(backend, queries, heads, options):
+    problem = latent_problem([queries] * 5, [700, 1, 0, 513, 48], heads, **options)
+    assert_accurate(problem, run_latent(problem, 16, query_seq_lengths=None))
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "page_size", "options", "reads_lengths"),
+    [
+        (16, 1, 64, {}, True),
+        (128, 2, 16, dict(is_causal=True), True),
+        (128, 3, 16, {}, False),
+        (16, 1, 8, {}, False),
+        (16, 1, 64, dict(local_window_size=(None, 3)), False),
+        (16, 1, 64, dict(mask=jaxflash.masks.window(900, 0)), False),
+        (16, 1, 64, dict(query_offset=7, is_causal=True), False),
+        (16, 1, 64, dict(query_seq_lengths=np.int32([1, 0])), False),
+        (16, 1, 64, dict(sinks=np.zeros(16)), False),
+    ],
+)
+def test_which_calls_leave_that_to_them(heads, queries, page_size, options, reads_lengths):
+    shapes = (2, queries, heads, 576), (9, page_size, 1, 576)
+    query, pages = (jnp.zeros(x, jnp.bfloat16) for x in shapes)
+    attend = partial(jaxflash.paged_attention, value_dim=512, **options)
+    marks = lowered_marks(attend, query, pages, None, np.zeros((2, 256), "i4"), np.int32([9, 5]))
+    assert ("kReadsLengths=True" in marks) == reads_lengths
+    assert "kTakesShare=True" in marks and "split_keys" not in marks
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+def test_shares_of_random_lengths(backend, heads):
+    """Whatever the lengths, each key is in one part, and each part is merged once."""
+    batch, columns, rng = 150 if backend == "gpu" else 5, 96, np.random.default_rng(0)
+    pages, query = np.zeros((7, 16, 1, 576), jnp.bfloat16), np.zeros((batch, 1, heads, 576), "f4")
+    pages[..., 0, 0] = rng.integers(8, size=(7, 16))
+    table = rng.integers(7, size=(batch, columns), dtype=np.int32)
+    totals = np.cumsum(np.float64(pages[table, :, 0, 0]).reshape(batch, -1), 1)
+    attend = quick_jit(partial(jaxflash.paged_attention, value_dim=512, return_residual=True))
+    for _ in range(200 if backend == "gpu" else 2):
+        shortest, longest = np.sort(rng.integers(16 * columns + 1, size=2))
+        lengths = rng.integers(shortest, longest + 1, batch, np.int32)
+        lengths[rng.random(batch) > rng.choice([0.02, 0.3, 0.85, 1])] = 0
+        out, lse = jax.device_get(attend(query.astype(pages.dtype), pages, None, table, lengths))
+        means = np.where(lengths, totals[np.arange(batch), lengths - 1], 0) / np.maximum(lengths, 1)
+        assert (np.rint(np.exp(lse[:, 0].T)) == lengths).all()
+        assert (abs(np.float64(out[:, 0, :, 0].T) - means) <= means / 250).all()

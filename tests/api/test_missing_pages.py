@@ -105,6 +105,32 @@ def test_likewise_where_a_gpu_splits_the_keys(backend, column):
     assert_spoiled(attend(page_table=changed(table, (2, column), -1)), attend(), 2)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("heads", [8, 64])
+def test_likewise_where_the_latent_kernels_check_the_pages(backend, heads, dtype):
+    table = np.random.default_rng(0).integers(PAGES, size=(3, 80), dtype=np.int32)
+    lengths, tokens = np.int32([1280, 1265, 20]), random_array(1, 192, 1, 576, dtype=jnp.bfloat16)
+    empty = jaxflash.empty_pages((PAGES, PAGE_SIZE, 1, 576), dtype)
+    attend = attention(
+        query=random_array(3, 2, heads, 576, dtype=jnp.bfloat16),
+        key_pages=jaxflash.write_pages(empty, tokens, np.arange(PAGES)[None], 0),
+        value_pages=None,
+        value_dim=512,
+        page_table=table,
+        kv_lengths=lengths,
+        is_causal=True,
+    )
+    sound = attend()
+    for column, number in [(0, -1), (33, PAGES), (47, MAX), (79, MIN)]:
+        assert_spoiled(attend(page_table=changed(table, (1, column), number)), sound, 1)
+    assert_spoiled(attend(page_table=changed(table, (2, 1), -1)), sound, 2)
+    assert_same_bits(attend(page_table=changed(table, np.s_[2, 2:], -1)), sound)
+    for length in (1281, MAX):
+        assert_spoiled(attend(kv_lengths=changed(lengths, 0, length)), sound, 0)
+    for length in (-1, MIN):
+        assert_spoiled(attend(kv_lengths=changed(lengths, 2, length)), sound, 2)
+
+
 def test_padded_queries_stay_empty_and_their_lengths_must_fit(backend):
     counts = np.int32([3, 2, 3, 0])
     attend = attention(query_seq_lengths=counts)

@@ -80,6 +80,7 @@ OPTIONS = {
     "max_logit": dict(return_max_logit=True),
     "latent": dict(is_latent=True, key_heads=1),
     "fp8": dict(dtype=jnp.float8_e4m3fn),
+    "low_precision": dict(low_precision=True),
     "fp8_cache": dict(cached=jnp.float8_e4m3fn),
     "int8_cache": dict(cached=jnp.int8, scales_tokens=True),
     "scaled_cache": dict(cached=jnp.float8_e4m3fn, scales_tokens=True),
@@ -182,6 +183,11 @@ SERVING = [
     ("sm_90", (128, 128), 16, "int8_cache"),
     ("sm_90", (16, 16), 16, "decoding"),
     ("sm_90", (128, 128), 16, "mixed+int8_cache"),
+    *(("sm_90", (dim, dim), 0, "low_precision+window") for dim in (64, 128)),
+    ("sm_90", (128, 128), 0, "low_precision"),
+    ("sm_90", (192, 128), 0, "low_precision+segments"),
+    *(("sm_90", (576, 512), 64, f"{x}+latent") for x in ("decoding", "drafts", "mixed")),
+    *(("sm_90", (128, 128), 16, f"mixed+window{x}") for x in ("", "+int8_cache", "+half")),
 ]
 
 

@@ -194,6 +194,13 @@ def paged(page_size, queries, heads, dim, dtype=jnp.bfloat16, *, fp8=0, packed=F
     return Case(jaxflash.paged_attention, arguments | options, hostile)
 
 
+def by_lengths(*arguments):
+    """The latent kernels then check the lengths and the pages themselves."""
+    case = paged(*arguments, value_pages=None, value_dim=512)
+    del case.arguments["query_seq_lengths"], case.hostile["query_seq_lengths"]
+    return case
+
+
 def by_token(stored, *arguments, **options):
     """Its cache has a scale for each token and head."""
     case = paged(*arguments, **options)
@@ -356,6 +363,8 @@ CASES = dict(
     pages_256_packed=partial(paged, 256, 150, (3, 1), 128, packed=True),
     pages_latent=partial(paged, 64, 2, (16, 1), 576, value_pages=None, value_dim=512),
     pages_latent_pairs=partial(paged, 16, 1, (128, 1), 576, value_pages=None, value_dim=512),
+    pages_latent_lengths=partial(by_lengths, 64, 2, (8, 1), 576),
+    pages_latent_lengths_pairs=partial(by_lengths, 16, 1, (128, 1), 576),
     pages_latent_1=partial(
         paged,
         1,
@@ -387,6 +396,7 @@ CASES = dict(
     ),
     pages_int8_widened=partial(by_token, np.int8, 3, 150, (8, 1), 80, local_window_size=(90, 0)),
     pages_scaled_fp8=partial(by_token, jnp.float8_e4m3fn, 16, 150, (4, 2), 128, packed=True),
+    low_precision=partial(dense, 2, (384, 333), (2, 1), 128, low_precision=True),
     fp8_128=partial(dense, 2, (384, 333), (2, 1), 128, fp8=3),
     fp8_256=partial(dense, 2, (150, 203), (2, 1), 256, fp8=3, is_causal=True),
     max_logit=partial(training, 2, (150, 401), (2, 1), 128, return_max_logit=True),

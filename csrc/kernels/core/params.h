@@ -68,11 +68,11 @@ struct ClassifyParams {
 // Where a split-KV forward finds its work, and keeps its partial results; see pieces.cuh.
 struct SplitScratch {
   void *counts, *pieces, *split_queries;
-  int* share_starts;            // each share's first piece, and then the end; see key_dividers.cuh
   float* outputs;               // (partials, queries, heads, channels)
   RowStats* stats;              // (partials, queries, heads)
   float* refinements;           // likewise, or null: what turns each row into its fine output
   int queries;                  // the most that a tile has whose keys are split
+  int shares;                   // see share.cuh
   int head_section;             // see WorkOrder
   int most_parts, least_tiles;  // of keys, for each tile of queries and in each part
 };
@@ -84,7 +84,6 @@ struct SplitKeysParams {
   // of the whole. Without shares, no sequence's parts depend on the others.
   int first_share, least_share;
   int most_queries;  // of a sequence whose keys are split
-  int shares;        // if they are equal
   Problem problem;
 };
 

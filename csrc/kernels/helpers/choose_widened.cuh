@@ -2,7 +2,7 @@
 // of the cache, while it has room, and the others stay in place. It runs as one block.
 #pragma once
 
-#include "helpers/key_dividers.cuh"
+#include "helpers/block_sums.cuh"
 #include "helpers/widen_chosen.cuh"
 
 namespace jaxflash {

@@ -7,9 +7,12 @@
 
 #include "core/store.cuh"
 #include "math/fine_output.cuh"
-#include "work/pieces.cuh"
+#include "work/share.cuh"
 
 namespace jaxflash {
+
+template <class Config>
+constexpr int kChannelRuns = ceil_div(Config::kValueDim, 128);
 
 JF_INLINE float4 times(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
@@ -102,19 +105,54 @@ JF_INLINE void merge_query(const MergePartsParams& params, SplitQuery query, int
   }
 }
 
+// Calls merge_query() for every `stride`th item of a range. query_of(n) gives the nth query.
+template <class Config, class QueryOf>
+JF_INLINE void merge_items(const MergePartsParams& params, u64 first, u64 end, u32 stride,
+                           QueryOf query_of) {
+  const u32 heads = params.problem.heads;
+#pragma unroll 1
+  for (u64 item = first; item < end; item += stride) {
+    const u64 row = item / kChannelRuns<Config>;
+    merge_query<Config>(params, query_of(row / heads), row % heads,
+                        item % kChannelRuns<Config> * 128 + 4 * lane_index());
+  }
+}
+
+// Each share has some blocks here. The shares that start within a tile divide its merging.
+template <class Config>
+JF_INLINE void merge_shares(const MergePartsParams& params) {
+  static_assert(Config::kThreads == Share<Config>::kThreads);
+  constexpr u32 kWarps = Config::kThreads / 32;
+  const u32 blocks = gridDim.x / params.split.shares;
+  __shared__ Share<Config> share;
+  share.find(params.problem, params.split, blockIdx.x / blocks);
+  __syncthreads();
+  if (share.earlier_tiles == 0) return;
+  const WholePiece whole = WholePieces<Config>{params.problem}[share.first];
+  const Span all = {0, whole.queries.size() * params.problem.heads * kChannelRuns<Config>};
+  const Span own = all.part(share.earlier_parts - 1, share.parts - 1);
+  merge_items<Config>(params, own.begin + blockIdx.x % blocks * kWarps + warp_index(), own.end,
+                      blocks * kWarps, [&](int n) {
+                        return whole.split(params.split, whole.queries.begin + n,
+                                           share.first_partial(), share.parts);
+                      });
+}
+
 template <class Config>
 JF_INLINE void merge_parts(const MergePartsParams& params) {
-  constexpr u32 kWarps = Config::kThreads / 32, kRuns = ceil_div(Config::kValueDim, 128);
-  const auto list = pieces_of<Config>(params);
-  const u32 heads = params.problem.heads;
-  const u64 items = u64(list.counts().split_queries) * heads * kRuns;
-#pragma unroll 1
-  for (u64 item = blockIdx.x * kWarps + warp_index(); item < items; item += gridDim.x * kWarps) {
-    const u64 row = item / kRuns;
-    merge_query<Config>(params, list.split_query(row / heads), row % heads,
-                        item % kRuns * 128 + 4 * lane_index());
+  if constexpr (Config::kTakesShare) {
+    merge_shares<Config>(params);
+    // One block is enough to keep the call from ending. The others make room for those to come.
+    if (blockIdx.x == 0) follow_last_kernel();
+  } else {
+    constexpr u32 kWarps = Config::kThreads / 32;
+    const auto list = pieces_of<Config>(params);
+    const u64 items =
+        u64(list.counts().split_queries) * params.problem.heads * kChannelRuns<Config>;
+    merge_items<Config>(params, blockIdx.x * kWarps + warp_index(), items, gridDim.x * kWarps,
+                        [&](int n) -> SplitQuery { return list.split_query(n); });
+    follow_last_kernel();
   }
-  follow_last_kernel();
 }
 
 }  // namespace jaxflash

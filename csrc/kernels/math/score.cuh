@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/config.cuh"
+#include "core/lengths.cuh"
 #include "math/score_function.cuh"
 #include "semantics/bias.h"
 
@@ -27,7 +28,7 @@ struct ExampleValues {
   template <class Config>
   JF_INLINE void load(const Problem& problem, int number, int head = 0) {
     scale = problem.scale.scalar<float>(number, head);
-    sequence = problem.sequence(number);
+    sequence = sequence_of<Config>(problem, number);
     example = number;
     if (Config::kHasPattern && !Config::kReadsBatch)
       pattern_entry = problem.patterns[0].entry(number);

@@ -10,9 +10,9 @@
 #pragma once
 
 #include "math/warp_bias.cuh"
-#include "sm80/latent/early_keys.cuh"
 #include "sm80/latent/key_slice.cuh"
 #include "work/query_work.cuh"
+#include "work/share.cuh"
 
 namespace jaxflash::sm80 {
 
@@ -46,7 +46,7 @@ struct LatentWarp {
     Rows<const float> scales;
     bool is_used;
 
-    JF_INLINE void describe(const ForwardParams& params, WorkItem item) {
+    JF_INLINE void describe(const ForwardParams& params, auto item) {
       if (!(is_used = work.describe(params, item))) return;
       pages = work.template pages<const typename Config::Cached>(params.problem, params.k,
                                                                  work.key_entry);
@@ -56,6 +56,7 @@ struct LatentWarp {
   struct Shared {
     Team teams[kTeams];
     Item items[kItemsAtOnce];
+    Share<Config> share;
   };
 
   const ForwardParams& params;
@@ -153,6 +154,7 @@ struct LatentWarp {
     const typename Slice::Queries queries(work.template rows<const Element>(params.q),
                                           work.first_row(), warp);
     const PerRow scale = work.scales(params.problem, work.first_row());
+    softmax.sum = work.first_sum(params.problem);
     await_copies_but<kDepth - 2>(), meet_team();
 #pragma unroll 1
     for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
@@ -203,21 +205,14 @@ struct LatentWarp {
   }
 };
 
-template <class Config>
-JF_INLINE void latent_forward(const ForwardParams& params) {
+template <class Config, class Order>
+JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 first, u32 end) {
   using Warp = LatentWarp<Config>;
   auto& shared = shared_storage<Config, typename Warp::Shared>();
-  // Arithmetic bounds 8-bit keys, so this would only delay them.
-  if (Config::kTakesShare && !Warp::Slice::kIsNarrow && warp_index() == 1)
-    prefetch_early_keys<Config>(params);
-  follow_last_kernel();
-  const WorkOrder order = Warp::Work::order(params, gridDim.x);
-  ItemRange items = {blockIdx.x, min(blockIdx.x + 1, order.size()), 1};
-  if constexpr (Config::kTakesShare) items = Warp::Work::own_share(params);
 #pragma unroll 1
-  for (u32 index = items.first, n = 0; index < items.end; index += items.stride, ++n) {
-    const u32 own = index + threadIdx.x * items.stride;
-    if (n % kItemsAtOnce == 0 && threadIdx.x < kItemsAtOnce && own < items.end)
+  for (u32 n = 0; first + n < end; ++n) {
+    const u32 own = first + n + threadIdx.x;
+    if (n % kItemsAtOnce == 0 && threadIdx.x < kItemsAtOnce && own < end)
       shared.items[threadIdx.x].describe(params, order[own]);
     __syncthreads();
     if (const auto& item = shared.items[n % kItemsAtOnce]; item.is_used) {
@@ -228,6 +223,21 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
       if (warp.team == 0) warp.join_and_write();
     }
     __syncthreads();
+  }
+}
+
+template <class Config>
+JF_INLINE void latent_forward(const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  if constexpr (Config::kTakesShare) {
+    auto& share = shared_storage<Config, typename LatentWarp<Config>::Shared>().share;
+    if (threadIdx.x < share.kThreads)
+      share.find(problem, params.split, ShareItems<Config>::number(problem));
+    __syncthreads();
+    take_latent_items<Config>(params, ShareItems<Config>{share, problem}, share.first, share.end);
+  } else {
+    const WorkOrder order = QueryWork<Config>::order(params, gridDim.x);
+    take_latent_items<Config>(params, order, blockIdx.x, min(blockIdx.x + 1, order.size()));
   }
 }
 

@@ -41,7 +41,7 @@ class LatentScoring {
       const Work& work = shared_.work.wait(round);
       if (uniform(int(work.is_end))) return;
       scale_ = work.scales(params_.problem, work.first_row() + first_row_);
-      softmax_ = {};
+      softmax_ = {}, softmax_.sum = work.first_sum(params_.problem);
       take_queries();
       shared_.q_ring.wait(round);
       const int steps = uniform(greater(work.steps, 1));
@@ -162,6 +162,12 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
   using Shared = LatentShared<Config>;
   static_assert(Config::kTileQ == 64 && Config::kThreads == 4 * kGroupThreads);
   static_assert(!Config::Bias::kIsPresent && !Config::kHasDropout);
+  if (Config::kTakesShare && threadIdx.x / kGroupThreads == 1) {
+    if (threadIdx.x == kGroupThreads) prefetch_map(params.q), prefetch_map(params.k);
+    follow_last_kernel();
+    shared_storage<Config, Shared>().share.find(params.problem, params.split,
+                                                ShareItems<Config>::number(params.problem));
+  }
   // The scoring group takes the first role, which gets all the registers that the others leave.
   constexpr int kForLoader = Config::kLoaderRegisters, kForSums = Config::kValueDim / 4 + 32;
   divide_roles<Config, Shared, 512 - 2 * kForSums - kForLoader, kForLoader, 1>(

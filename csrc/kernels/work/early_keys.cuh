@@ -9,18 +9,16 @@
 namespace jaxflash {
 
 // Calls fetch(first row in the key's array) for runs of kRun keys. It counts back through about
-// kRows keys, from the end of one of the sequence's equal `parts`, and takes every `stride`th run
-// from the `first`.
+// kRows keys from the sequence's end.
 //
 // What this reads is older than the last kernel, so it need not wait for that.
 template <int kPageSize, int kRows, int kRun, class Fetch>
-JF_INLINE void for_each_early_run(const Problem& problem, int example, int first, int stride,
-                                  Fetch fetch, int part = 0, int parts = 1) {
+JF_INLINE void for_each_early_run(const Problem& problem, int example, Fetch fetch) {
   const Sequence& sequence = problem.sequence(example);
-  const Span runs = sequence.band.keys_for(sequence.band.queries()).tiles(kRun).part(part, parts);
+  const Span runs = sequence.band.keys_for(sequence.band.queries()).tiles(kRun);
   const int least = greater(runs.begin, runs.end - kRows / kRun);
 #pragma unroll 1
-  for (int run = runs.end - 1 - first; run >= least; run -= stride) {
+  for (int run = runs.end - 1; run >= least; --run) {
     int row = sequence.key_start + run * kRun;
     if constexpr (kPageSize > 0) row = problem.pages_of(example, kPageSize).row(row);
     fetch(row);

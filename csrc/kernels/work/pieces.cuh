@@ -2,8 +2,8 @@
 //
 // split_keys.cuh divides the keys of each tile of queries into parts. The forward takes each such
 // piece for each head, and attends to it as if it were all the keys. Where a tile has several, the
-// results go to float32 scratch, and merge_parts.cuh joins them. Equal parts need no list, and so
-// no split_keys.cuh.
+// results go to float32 scratch, and merge_parts.cuh joins them. Equal parts and equal shares
+// (share.cuh) need no list, and so no split_keys.cuh.
 #pragma once
 
 #include "work/slots.cuh"
@@ -18,6 +18,12 @@ struct alignas(16) Piece {
   Span key_tiles;
   int partial;    // where its results go, or kWhole or kUnused
   bool is_first;  // and so takes the sink
+};
+
+// A piece for one run of packed heads.
+struct PieceItem {
+  Piece piece;
+  int pack;
 };
 
 // A query whose results are in parts.

@@ -19,9 +19,9 @@ namespace jaxflash {
 
 template <class Config>
 struct QueryWork : LiveWords<Config> {
-  // Besides what Scorer needs. With kSplitsKeys also kHalvesLastWave and kHasEqualParts, and for
-  // write() kValueDim, kKeepsRemainder and kSettlesEvery. For finish() kFindsPeaks and
-  // kOnlyNormalises.
+  // Besides what Scorer needs. With kSplitsKeys also kHalvesLastWave, kHasEqualParts and
+  // kTakesShare, and for write() kValueDim, kKeepsRemainder and kSettlesEvery. For finish()
+  // kFindsPeaks and kOnlyNormalises.
   static_assert(needs<typename Config::Cached>(Config::kTileQ, Config::kTileKv, Config::kPageSize,
                                                Config::kSplitsKeys, Config::kHasDeadQueries,
                                                Config::kHasDeadKeys, Config::kScalesTokens,
@@ -53,24 +53,12 @@ struct QueryWork : LiveWords<Config> {
     }
   }
 
-  // The block's items in that order, with Config::kTakesShare.
-  template <class Params>
-  static JF_INLINE ItemRange own_share(const Params& params) {
-    const u32 packs = u32(params.problem.heads) / kHeads, pack = blockIdx.x % packs;
-    const int* const starts = params.split.share_starts + blockIdx.x / packs;
-    return {load_global(starts) * packs + pack, load_global(starts + 1) * packs, packs};
-  }
-
   // Returns false for an unused slot.
   template <class Params>
   JF_INLINE bool describe(const Params& params, WorkItem item) {
     const Problem& problem = params.problem;
     if constexpr (Config::kSplitsKeys) {
-      const Piece piece = pieces_of<Config>(params)[item.rank];
-      if (Config::kHasEqualParts && piece.partial == kUnused) return false;
-      partial = piece.partial;
-      look_up(params, piece.batch, piece.example, item.head * kHeads, piece.tile, piece.is_first);
-      key_tiles.start(piece.key_tiles, params.by_queries, piece.example, head.head, 1, piece.slot);
+      return describe(params, PieceItem{pieces_of<Config>(params)[item.rank], item.head});
     } else {
       const QuerySlots slots = {problem};
       const u32 packs = u32(problem.heads) / kHeads;
@@ -83,8 +71,29 @@ struct QueryWork : LiveWords<Config> {
       const Span keys = example.sequence.band.keys_for(queries(first_row(), Config::kTileQ));
       key_tiles.start(keys.tiles(Config::kTileKv), params.by_queries, owner.example, head.head, 1,
                       slot);
+      return true;
     }
+  }
+
+  template <class Params>
+  JF_INLINE bool describe(const Params& params, PieceItem item) {
+    const Piece& piece = item.piece;
+    if ((Config::kHasEqualParts || Config::kTakesShare) && piece.partial == kUnused) return false;
+    partial = piece.partial;
+    look_up(params, piece.batch, piece.example, item.pack * kHeads, piece.tile, piece.is_first);
+    key_tiles.start(piece.key_tiles, params.by_queries, piece.example, head.head, 1, piece.slot);
     return true;
+  }
+
+  // By a whole warp: what each row's sum of weights starts from. A NaN spoils all its results.
+  JF_INLINE float first_sum(const Problem& problem) const {
+    if constexpr (kReadsLengths<Config>) {
+      const Span tiles = key_tiles.tiles;
+      if (lacks_keys<Config>(problem, example.example, example.sequence.band.key_length,
+                             {tiles.begin * Config::kTileKv, tiles.end * Config::kTileKv}))
+        return __int_as_float(0x7fffffff);
+    }
+    return 0.f;
   }
 
   // Rows count from the start of the sequence.

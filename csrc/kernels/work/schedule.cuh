@@ -29,11 +29,6 @@ struct WorkOrder {
   }
 };
 
-// Every `stride`th item of a range.
-struct ItemRange {
-  u32 first, end, stride;
-};
-
 // Items are claimed in order, by running blocks only. So waiting for an earlier item is safe, and
 // a block that starts late, because another kernel holds its multiprocessor, delays nothing.
 JF_INLINE u32 claim(u32* zeroed_counter) { return atomicAdd(zeroed_counter, 1); }

@@ -12,6 +12,7 @@ from jaxflash._backends.cuda import device, fine_tiles, gradients, listed, regis
 from jaxflash._backends.cuda.launch import arguments
 from jaxflash._backends.cuda.launch.call import GpuCall
 from jaxflash._backends.cuda.launch.kernel import Kernel
+from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.work import documents, widening
 from jaxflash._backends.listed import routes
@@ -97,6 +98,16 @@ def _without_live_queries(call: Call) -> Call:
     return replace(call, operands=Operands(query, key, value, sides._replace(live_queries=None)))
 
 
+def _with_lengths_or_table(request: Request, kernel: Kernel[Any]) -> Request:
+    """XLA then leaves out the kernels that would make the other."""
+    query, key, value, sides = request.call.operands
+    if sides.kv_lengths is not None and decoding.reads_lengths(request, kernel.plan(request)):
+        sides = sides._replace(sequences=None, sinks=None)
+    else:
+        sides = sides._replace(kv_lengths=None)
+    return replace(request, call=replace(request.call, operands=Operands(query, key, value, sides)))
+
+
 def _may_read_remainder(call: Call, devices: int) -> bool:
     """Whether a backward may. Its kernel depends on which gradients are wanted, as yet unknown."""
     sides, function = call.operands.sides, call.spec.score_function
@@ -121,6 +132,7 @@ def _forward(call: Call, devices: int) -> Results:
         widened = call.operands._replace(query=query.astype(jnp.bfloat16))
         request = _request(replace(call, operands=widened), devices)
     kernel = registry.choose("forward", request)
+    request = _with_lengths_or_table(request, kernel)
     gpu, given = arguments.begin(request, not kernel.reads_float32)
     for part in widening.launch(gpu) if widening.pays(request) else [gpu]:
         buffers = _launch_pass(part, _launch_forward)

@@ -28,7 +28,7 @@ _EVERY_PASS = (
 _FORWARD = (
     _EVERY_PASS
     | dtypes("float8_e4m3fn")
-    | names("low_precision")
+    | names("low_precision kv_lengths")
     | names("page_size page_table value_scale token_scales key:int8 keeps_remainder")
 )
 _BACKWARD = (

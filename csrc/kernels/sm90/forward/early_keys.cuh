@@ -21,7 +21,7 @@ JF_INLINE void prefetch_early_keys(const ForwardParams& params, Shared& shared) 
   const int example = blockIdx.x / problem.kv_heads, head = blockIdx.x % problem.kv_heads;
   const int batch = u32(example) / problem.sequences_per_batch;
   if (batch >= problem.batch) return;
-  for_each_early_run<kPageSize, kRows, kRun>(problem, example, 0, 1, [&](int row) {
+  for_each_early_run<kPageSize, kRows, kRun>(problem, example, [&](int row) {
     prefetch_for(shared.k.landing(), params.k, {problem.key_sharing.entry(batch), head, row});
     if constexpr (Shared::kLoadsValues)
       prefetch_for(shared.v.landing(), params.v, {problem.value_sharing.entry(batch), head, row});

@@ -90,7 +90,8 @@ struct QueryProducer {
   }
 
   // Returns false for an unused slot.
-  JF_INLINE bool begin_item(const WorkOrder& order, u32 index, u32 round) const {
+  template <class Order>
+  JF_INLINE bool begin_item(const Order& order, u32 index, u32 round) const {
     Work& work = shared.work.reserve(round);
     if (!work.describe(params, order[index])) return false;
     shared.work.publish(round);
@@ -106,21 +107,16 @@ struct QueryProducer {
     const auto take = [&](u32 index) {
       if (begin_item(order, index, round)) shared.work.await_request(round++);
     };
-    if constexpr (Config::kTakesShare) {
-      const ItemRange share = Work::own_share(params);
-      for (u32 index = share.first; index < share.end; index += share.stride) take(index);
-    } else {
-      const bool one_each = order.size() <= gridDim.x;
-      // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
-      // this warp no registers for it.
-      const bool is_fixed =
-          greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
-      for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
-           index < order.size(); index = one_each   ? order.size()
-                                         : is_fixed ? fixed_item(round)
-                                                    : claim(params.work_counter))
-        take(index);
-    }
+    const bool one_each = order.size() <= gridDim.x;
+    // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
+    // this warp no registers for it.
+    const bool is_fixed =
+        greater(Config::kHeadDim, Config::kValueDim) <= 128 && !params.work_counter;
+    for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
+         index < order.size(); index = one_each   ? order.size()
+                                       : is_fixed ? fixed_item(round)
+                                                  : claim(params.work_counter))
+      take(index);
     shared.work.close(round);
   }
 

@@ -24,8 +24,8 @@ struct QueryItem : QueryWork<Config> {
   int steps;
   bool is_end;
 
-  template <class Params>
-  JF_INLINE bool describe(const Params& params, WorkItem item) {
+  template <class Params, class Item>
+  JF_INLINE bool describe(const Params& params, Item item) {
     if (!QueryWork<Config>::describe(params, item)) return false;
     const Band& band = this->example.sequence.band;
     Span queries = this->queries(this->first_row(), Config::kTileQ);

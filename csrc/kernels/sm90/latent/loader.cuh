@@ -22,10 +22,25 @@ struct LatentLoader {
 
   JF_INLINE void run() const {
     if (warp < kWarps) return gather();
-    if (elect_one()) Producer{params, shared}.claim_and_load_queries();
+    if (!elect_one()) return;
+    if constexpr (Config::kTakesShare) {
+      take_share();
+    } else {
+      Producer{params, shared}.claim_and_load_queries();
+    }
   }
 
  private:
+  JF_INLINE void take_share() const {
+    const ShareItems<Config> items = {shared.share, params.problem};
+    u32 round = 0;
+#pragma unroll 1
+    for (u32 n = shared.share.first; n < shared.share.end; ++n) {
+      if (Producer{params, shared}.begin_item(items, n, round)) shared.work.await_request(round++);
+    }
+    shared.work.close(round);
+  }
+
   JF_INLINE void gather() const {
     u32 use = 0;
     shared.work.template for_each<true>([&](const Work& work) {

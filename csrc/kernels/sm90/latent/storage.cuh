@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90/forward/query_storage.cuh"
+#include "work/share.cuh"
 
 namespace jaxflash::sm90 {
 
@@ -57,6 +58,7 @@ struct LatentShared {
   Barrier widened[kStages], scored[kStages];
   Ring<1> ends;
   WorkQueue<QueryItem<Config>> work;
+  Share<Config> share;
 
   JF_INLINE void init() {
     q_ring.init(kGroupWarps);

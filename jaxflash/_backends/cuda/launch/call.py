@@ -262,7 +262,7 @@ class GpuCall:
             **self._sharing("key_sharing", key),
             **self._sharing("value_sharing", value),
             scale=self.side(sides.scale),
-            sequences=self.side(sides.sequences),
+            sequences=self.side(sides.kv_lengths or sides.sequences),
             bias=self.side(sides.bias),
             slopes=self.side(sides.slopes),
             sinks=self.side_or_null(sides.sinks),

@@ -26,6 +26,18 @@ class Elements:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lengths:
+    """What lengths.cuh asks of a Config, besides kPageSize."""
+
+    kReadsLengths: bool = True
+    kIsCausal: bool
+
+    @classmethod
+    def of(cls, call: GpuCall) -> "Lengths | None":
+        return cls(kIsCausal=call.spec.is_banded) if call.operands.sides.kv_lengths else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     """What every kernel that computes scores has."""
 
@@ -57,7 +69,7 @@ def attention_kernel(
         params_type=params_type,
         config=source.members(common, of_pass, tiling.config),
         definitions=scoring.definitions(call.spec, call.features, wanted_arrays),
-        waits_itself=is_persistent or tiling.template.waits_itself,
+        waits_itself=is_persistent,  # when it claims work
     )
 
 

@@ -4,13 +4,14 @@ A call with few queries only has to read its keys and values once, as fast as me
 heads that share them go into one tile, and a long sequence's keys go to several blocks.
 """
 
-from jaxflash._backends.cuda.plan.plans import KeySplits, Tiling
+from jaxflash._backends.cuda.plan.plans import ForwardPlan, KeySplits, Tiling
 from jaxflash._backends.cuda.plan.request import Request
 from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._values import MAX_SHIFT, ceil_div
 
 _FEW_QUERIES = 16
 _MOST_FIXED_WAVES = 8
+_CHECKED_PAGE = 16  # one warp would take too long to check smaller ones
 _LEAST_KEYS, _BRIEF_KEYS, _MOST_PARTS = 256, 1024, 256
 _LEAST_HALVED_TILES, _MOST_WAVES = 20, 24  # otherwise listing and merging cost what is saved
 # Fixed parts may not grow with the batch, so there are fewer, and only for the shortest queries.
@@ -78,6 +79,16 @@ def key_splits(request: Request, tiling: Tiling) -> KeySplits | None:
     parts = min(splits.most_parts, key_tiles // splits.least_tiles)
     # A share may start anywhere, so the first part and the last may both be short.
     return splits._replace(most_parts=parts + 2 * bool(splits.equal_shares)) if parts > 1 else None
+
+
+def reads_lengths(request: Request, plan: ForwardPlan) -> bool:
+    """Whether the kernels take `Sides.kv_lengths`; see lengths.cuh.
+
+    An item checks the pages of its own keys, so it must hold all the sequence's queries.
+    """
+    has_shares = plan.splits is not None and plan.splits.equal_shares > 0
+    is_one_tile = request.sizes.query_length <= plan.launches[0].tile_queries
+    return has_shares and is_one_tile and request.spec.page_size >= _CHECKED_PAGE
 
 
 def _last_wave(request: Request, tiling: Tiling, tiles: int) -> KeySplits | None:

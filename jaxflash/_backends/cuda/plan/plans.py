@@ -13,7 +13,6 @@ class Template(NamedTuple):
     is_persistent: bool  # blocks claim work from a counter, rather than take one item
     uses_tma: bool  # and so takes its inputs as tensor maps
     has_table: bool = True  # of the tiles that a pattern hides, shows or cuts
-    waits_itself: bool = False  # for the last kernel, as persistent ones do when they claim work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,7 @@ class Tiling:
     query_box_rows: int = 0  # likewise
     resident: int = 1  # persistent blocks on each multiprocessor
     examples_in_turn: int = 1  # that a block takes, if it is not persistent
-    takes_shares: bool = False  # of split keys, if it may; see key_dividers.cuh
+    takes_shares: bool = False  # of split keys, if it may; see share.cuh
     clears_padding: bool = False  # in its output, and need not mask it
 
     @property

@@ -12,7 +12,7 @@ from jaxflash._backends.cuda.sm80 import family
 from jaxflash._backends.cuda.work import forward_pass
 from jaxflash._backends.protocol import dtypes, names
 
-_TEMPLATE = family.template("latent_forward", "ForwardParams")._replace(waits_itself=True)
+_TEMPLATE = family.template("latent_forward", "ForwardParams")
 _ROWS, _TEAM_WARPS = 16, 4
 _STAGE_BYTES, _WORK_BYTES = 4736, 2048  # the first is a KeySlice's; the kernel asserts the total
 _SHAPES = (2, 4), (2, 3), (1, 4)  # teams, and their stages

@@ -13,7 +13,9 @@ from jaxflash._backends.protocol import names
 from jaxflash._spec import remainders
 from jaxflash._spec.operands import Results
 
-CACHES = names("page_size page_table value_dim key:float8_e4m3fn key:int8 value_scale token_scales")
+CACHES = names("page_size page_table kv_lengths value_dim") | names(
+    "key:float8_e4m3fn key:int8 value_scale token_scales"
+)
 SUPPORTS = (
     scoring.SUPPORTS
     | names("layout sinks reproducible num_splits has_partial_rows fused_kv_heads")

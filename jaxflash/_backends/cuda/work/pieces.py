@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxflash._backends.cuda.jit import structs
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
-from jaxflash._backends.cuda.launch.configs import Elements
+from jaxflash._backends.cuda.launch.configs import Elements, Lengths
 from jaxflash._backends.cuda.launch.launch_list import (
     Int32,
     Op,
@@ -26,20 +26,22 @@ _MERGING_WARPS, _MERGING_BLOCKS = 4, 4  # in a block, and on a multiprocessor
 @dataclass(frozen=True, kw_only=True)
 class SplitConfig:
     kThreads: int
-    kTileQueries: int
+    kTileQ: int
     kTileKv: int
     kPackedHeads: int
-    kTakesShare: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergeConfig:
+    lengths: Lengths | None
     Element: str
     kValueDim: int
     kThreads: int
     kKeepsRemainder: bool
     kFindsPeaks: bool
     kHasEqualParts: bool
+    kTakesShare: bool
+    kPageSize: int  # or 0, unless it reads lengths
     kTileQ: int
     kTileKv: int
     kPackedHeads: int
@@ -51,21 +53,17 @@ def _shares(splits: KeySplits, packs: Value, spare: int) -> Value:
     return apply(Op.ADD, blocks // packs, apply(Op.LESS, blocks, packs))
 
 
-def _launch_listing(
-    call: GpuCall, tiling: Tiling, splits: KeySplits, shares: Value, results: Params
-) -> None:
+def _launch_listing(call: GpuCall, tiling: Tiling, splits: KeySplits, results: Params) -> None:
     config = SplitConfig(
         kThreads=256,
-        kTileQueries=tiling.tile_queries,
+        kTileQ=tiling.tile_q,
         kTileKv=tiling.tile_kv,
         kPackedHeads=tiling.packed_heads,
-        kTakesShare=splits.equal_shares > 0,
     )
     rule: Params = dict(
         first_share=Int32(splits.first_share),
         least_share=Int32(splits.least_share),
         most_queries=Int32(splits.most_queries),
-        shares=Int32(shares),
     )
     kernel = configs.helper_kernel("split_keys", "SplitKeysParams", config)
     call.launches.launch(kernel, 1, {**results, **rule, "problem": call.problem()})
@@ -91,7 +89,8 @@ class Pieces:
         split_slots = min(slots, sequences * ceil_div(most_queries, tiling.tile_queries))
 
         # Results count for each batch element and head, but a device pools all of its own.
-        results = split_slots * splits.most_parts * queries
+        # Those of shares leave gaps.
+        results = split_slots * splits.most_parts * queries * (2 if splits.equal_shares else 1)
         more_parts = split_slots * (splits.most_parts - 1)
         more_pieces, more_items = (
             sizes.batch * more_parts,
@@ -104,38 +103,37 @@ class Pieces:
             more_items = apply(Op.MINIMUM, more_items, splits.most_partials)
         split_queries = sizes.batch * sizes.query_length
         is_mixed = sequences > 1 or sizes.query_length > tiling.tile_queries
-        shares_keys = call.spec.value_dim or splits.equal_shares
+        has_list = not (splits.has_equal_parts or splits.equal_shares)
+        shares = _shares(splits, call.packs(tiling), call.request.spare_for(tiling))
         pieces = sizes.batch * slots + more_pieces
 
         def list_of(struct: str, count: int) -> Value:
             words = structs.words(struct) * count
-            return 0 if splits.has_equal_parts else call.words(words).address
+            return call.words(words).address if has_list else 0
 
         scratch: Params = dict(
             counts=list_of("PieceCounts", 1),
             pieces=list_of("Piece", pieces),
             split_queries=list_of("SplitQuery", split_queries),
-            share_starts=call.words(splits.equal_shares + 1).address if splits.equal_shares else 0,
             outputs=call.per_head(results, sizes.value_dim).address,
             stats=call.per_head(results, structs.stats_words(call.spec.returns_max_logit)).address,
             refinements=call.per_head(results).address if call.spec.keeps_remainder else 0,
             queries=Int32(queries),
+            shares=Int32(shares),
             # Tiles of queries share their keys in L2. Otherwise heads are what lies side by side.
-            head_section=Int32(1 if is_mixed and not shares_keys else call.packs(tiling)),
+            head_section=Int32(1 if is_mixed and not call.spec.value_dim else call.packs(tiling)),
             most_parts=Int32(splits.most_parts),
             least_tiles=Int32(splits.least_tiles),
         )
         most_items = apply(Op.ADD, call.batch * call.packs(tiling) * slots, more_items)
-        shares = _shares(splits, call.packs(tiling), call.request.spare_for(tiling))
-        blocks = (
-            call.packs(tiling) * shares if splits.equal_shares else call.grid(tiling, most_items)
-        )
-        if splits.has_equal_parts:
+        blocks, counter = call.grid(tiling, most_items), 0
+        if splits.equal_shares:
+            blocks = call.packs(tiling) * shares
+        elif splits.has_equal_parts:
             counter = counters.zeroed_if_read(call, tiling, blocks, most_items)
         else:
-            is_claimed = tiling.template.is_persistent and not splits.equal_shares
-            counter = call.words().address if is_claimed else 0
-            _launch_listing(call, tiling, splits, shares, dict(split=scratch, work_counter=counter))
+            counter = call.words().address if tiling.template.is_persistent else 0
+            _launch_listing(call, tiling, splits, dict(split=scratch, work_counter=counter))
         return cls(call, tiling, splits, scratch, blocks, counter, split_queries)
 
     def merge(self, results: Params) -> None:
@@ -143,13 +141,20 @@ class Pieces:
         call = self.call
         warps = self.split_queries * call.sizes.heads * ceil_div(call.sizes.value_dim, 128)
         most_blocks = apply(Op.MULTIPROCESSORS) * _MERGING_BLOCKS
+        blocks = apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks)
+        if self.splits.equal_shares:
+            blocks = apply(Op.MULTIPLY, self.blocks, _MERGING_BLOCKS)
+        lengths = Lengths.of(call)
         config = MergeConfig(
+            lengths=lengths,
             Element=Elements.of(call).Element,
             kValueDim=call.sizes.value_dim,
             kThreads=32 * _MERGING_WARPS,
             kKeepsRemainder=call.spec.keeps_remainder,
             kFindsPeaks=call.spec.returns_max_logit,
             kHasEqualParts=self.splits.has_equal_parts,
+            kTakesShare=self.splits.equal_shares > 0,
+            kPageSize=call.spec.page_size if lengths else 0,
             kTileQ=self.tiling.tile_q,
             kTileKv=self.tiling.tile_kv,
             kPackedHeads=self.tiling.packed_heads,
@@ -161,6 +166,6 @@ class Pieces:
                 config,
                 waits_itself=True,
             ),
-            apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks),
+            blocks,
             dict(**results, split=self.params, problem=call.problem()),
         )

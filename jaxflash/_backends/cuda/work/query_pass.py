@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxflash._backends.cuda.launch import configs
 from jaxflash._backends.cuda.launch.call import GpuCall
-from jaxflash._backends.cuda.launch.configs import Elements
+from jaxflash._backends.cuda.launch.configs import Elements, Lengths
 from jaxflash._backends.cuda.launch.launch_list import Int32, Params
 from jaxflash._backends.cuda.plan import decoding
 from jaxflash._backends.cuda.plan.plans import Tiling
@@ -22,6 +22,7 @@ class Config:
     """What query_work.cuh asks of a Config."""
 
     of_pass: Any
+    lengths: Lengths | None
     Cached: str  # the keys' and values' type in memory. Only a cache is not in the query's terms.
     ValueElement: str
     kPageSize: int
@@ -95,6 +96,7 @@ def config(
     rows = call.sizes.query_length * tiling.packed_heads
     return Config(
         of_pass=of_pass,
+        lengths=Lengths.of(call),
         Cached=cached_type(call),
         ValueElement="Float16" if widens_values else Elements.of(call).Element,
         kPageSize=call.spec.page_size,
