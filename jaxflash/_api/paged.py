@@ -150,7 +150,9 @@ def paged_attention(
     if all(
         x is None for x in (offsets, lengths[0], offset, mask, local_window_size, sinks, indices)
     ):
-        options = options._replace(kv_lengths=lengths[1])
+        is_ready = isinstance(kv_lengths, jax.Array) and kv_lengths.dtype == np.int32
+        # Saturating them would take a GPU one more launch.
+        options = options._replace(kv_lengths=kv_lengths if is_ready else lengths[1])
     if indices is None:
         _indices.refuse_block_size(block_size)
     else:

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "math/warp_bias.cuh"
+#include "sm80/latent/early_keys.cuh"
 #include "sm80/latent/key_slice.cuh"
 #include "work/query_work.cuh"
 #include "work/share.cuh"
@@ -149,12 +150,12 @@ struct LatentWarp {
     TileVisit visit = skip(key_tiles.first(), team);
     Loader loader = {*this, visit};
     loader.look_up();
+    softmax.sum = work.first_sum(params.problem);
 #pragma unroll 1
     for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
     const typename Slice::Queries queries(work.template rows<const Element>(params.q),
                                           work.first_row(), warp);
     const PerRow scale = work.scales(params.problem, work.first_row());
-    softmax.sum = work.first_sum(params.problem);
     await_copies_but<kDepth - 2>(), meet_team();
 #pragma unroll 1
     for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
@@ -231,6 +232,9 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
   const Problem& problem = params.problem;
   if constexpr (Config::kTakesShare) {
     auto& share = shared_storage<Config, typename LatentWarp<Config>::Shared>().share;
+    // Arithmetic bounds 8-bit keys, so this would only delay them.
+    if (sizeof(typename Config::Cached) > 1 && warp_index() == Config::kThreads / 32 - 1)
+      prefetch_early_keys<Config>(params);
     if (threadIdx.x < share.kThreads)
       share.find(problem, params.split, ShareItems<Config>::number(problem));
     __syncthreads();

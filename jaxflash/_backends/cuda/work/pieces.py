@@ -21,6 +21,7 @@ from jaxflash._values import ceil_div
 
 NO_SPLIT = Unset(structs.size("SplitScratch"))
 _MERGING_WARPS, _MERGING_BLOCKS = 4, 4  # in a block, and on a multiprocessor
+_BLOCKS_FOR_SHARE = 3  # few enough that all start before the forward's last blocks end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +144,7 @@ class Pieces:
         most_blocks = apply(Op.MULTIPROCESSORS) * _MERGING_BLOCKS
         blocks = apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks)
         if self.splits.equal_shares:
-            blocks = apply(Op.MULTIPLY, self.blocks, _MERGING_BLOCKS)
+            blocks = apply(Op.MULTIPLY, self.blocks, _BLOCKS_FOR_SHARE)
         lengths = Lengths.of(call)
         config = MergeConfig(
             lengths=lengths,
