@@ -185,8 +185,11 @@ struct LatentWarp {
     }
   }
 
+  // Each team takes its own run of every warp's channels.
   JF_INLINE void join_and_write() {
-    softmax = {}, out.clear();
+    constexpr int kOwn = kChannels / kTeams;
+    Fragment<kOwn> joined = {};
+    softmax = {};
     for (const Team& each : shared.teams) {
       const Result& from = each.results[warp];
       JF_UNROLL for (int r = 0; r < 2; ++r)
@@ -198,11 +201,11 @@ struct LatentWarp {
       PerRow weight;
       JF_UNROLL for (int r = 0; r < 2; ++r)
         weight[r] = fast_exp2((from.max[out.row_of_half(r)] - softmax.max[r]) * kLog2E);
-      JF_UNROLL for (int i = 0; i < out.kSize; ++i)
-        out[i] = fmaf(from.out[out.row(i)][out.col(i)], weight[out.half(i)], out[i]);
+      JF_UNROLL for (int i = 0; i < joined.kSize; ++i)
+        joined[i] += from.out[out.row(i)][team * kOwn + out.col(i)] * weight[out.half(i)];
     }
     const PerRow factors = work.finish(params, softmax, work.first_row()).factors;
-    work.write(params, out, factors, work.first_row(), warp * kChannels);
+    work.write(params, joined, factors, work.first_row(), warp * kChannels + team * kOwn);
   }
 };
 
@@ -221,7 +224,7 @@ JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 f
       warp.attend();
       warp.share_result();
       __syncthreads();
-      if (warp.team == 0) warp.join_and_write();
+      warp.join_and_write();
     }
     __syncthreads();
   }
