@@ -151,10 +151,15 @@ struct LatentWarp {
     Loader loader = {*this, visit};
     loader.look_up();
     softmax.sum = work.first_sum(params.problem);
+    const auto fill_stages = [&] {
 #pragma unroll 1
-    for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
+      for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
+    };
+    // Queries would wait behind the keys, but for 8-bit ones they take a while to convert.
+    if (Slice::kIsNarrow) fill_stages();
     const typename Slice::Queries queries(work.template rows<const Element>(params.q),
                                           work.first_row(), warp);
+    if (!Slice::kIsNarrow) fill_stages();
     const PerRow scale = work.scales(params.problem, work.first_row());
     await_copies_but<kDepth - 2>(), meet_team();
 #pragma unroll 1

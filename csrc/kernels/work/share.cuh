@@ -15,7 +15,7 @@ namespace jaxflash {
 template <class Config>
 class Share {
   // What starting an item and writing its results cost. It is less than any share.
-  static constexpr int kItemSteps = ceil_div(128, Config::kTileKv);
+  static constexpr int kItemSteps = ceil_div(192, Config::kTileKv);
   static constexpr int kWarps = 4, kBarrier = 15;
 
  public:
