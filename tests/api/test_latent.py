@@ -11,7 +11,7 @@ import quantizing
 from accuracy import assert_accurate
 from caches import paginate, ragged_problem, run_paged
 from compiling import quick_jit
-from kernel_choice import chosen_kernels, lowered_marks
+from kernel_choice import chosen_kernels
 from reference import random_array
 
 import jaxflash
@@ -172,29 +172,6 @@ def test_drafts_share_a_tile_among_many_heads(backend):
 def test_kernels_that_read_the_lengths_themselves(backend, queries, heads, options):
     problem = latent_problem([queries] * 5, [700, 1, 0, 513, 48], heads, **options)
     assert_accurate(problem, run_latent(problem, 16, query_seq_lengths=None))
-
-
-@pytest.mark.parametrize(
-    ("heads", "queries", "page_size", "options", "reads_lengths"),
-    [
-        (16, 1, 64, {}, True),
-        (128, 2, 16, dict(is_causal=True), True),
-        (128, 3, 16, {}, False),
-        (16, 1, 8, {}, False),
-        (16, 1, 64, dict(local_window_size=(None, 3)), False),
-        (16, 1, 64, dict(mask=jaxflash.masks.window(900, 0)), False),
-        (16, 1, 64, dict(query_offset=7, is_causal=True), False),
-        (16, 1, 64, dict(query_seq_lengths=np.int32([1, 0])), False),
-        (16, 1, 64, dict(sinks=np.zeros(16)), False),
-    ],
-)
-def test_which_calls_leave_that_to_them(heads, queries, page_size, options, reads_lengths):
-    shapes = (2, queries, heads, 576), (9, page_size, 1, 576)
-    query, pages = (jnp.zeros(x, jnp.bfloat16) for x in shapes)
-    attend = partial(jaxflash.paged_attention, value_dim=512, **options)
-    marks = lowered_marks(attend, query, pages, None, np.zeros((2, 256), "i4"), np.int32([9, 5]))
-    assert ("kReadsLengths=True" in marks) == reads_lengths
-    assert "kTakesShare=True" in marks and "split_keys" not in marks
 
 
 @pytest.mark.parametrize("heads", [16, 64])

@@ -11,6 +11,7 @@ from accuracy import assert_same_bits
 from caches import run_traced
 from compiling import quick_jit
 from jax import P
+from kernel_choice import lowered_marks
 from reference import random_array
 from refusals import assert_rejected
 
@@ -103,6 +104,27 @@ def test_likewise_where_a_gpu_splits_the_keys(backend, column):
     table = np.random.default_rng(0).integers(PAGES, size=(4, 256), dtype=np.int32)
     attend = attention(page_table=table, kv_lengths=np.int32([4096] * 4), num_splits=4)
     assert_spoiled(attend(page_table=changed(table, (2, column), -1)), attend(), 2)
+
+
+@pytest.mark.parametrize("columns", [100, 1500])
+def test_likewise_where_the_launch_that_splits_them_checks_the_pages(backend, columns):
+    table = np.random.default_rng(0).integers(PAGES, size=(11, columns), dtype=np.int32)
+    span = columns * PAGE_SIZE
+    lengths, query = np.int32([span] * 10 + [20]), np.resize(QUERY, (11, *QUERY.shape[1:]))
+    call = dict(query=query, page_table=table, kv_lengths=lengths)
+    assert "kReadsLengths=True" in lowered_marks(
+        lambda x: jaxflash.paged_attention(**x), CALL | call
+    )
+    attend = attention(**call, is_causal=True)
+    sound = attend()
+    for row, column, number in [(0, 0, -1), (7, 77, PAGES), (8, columns - 1, MAX), (10, 1, MIN)]:
+        assert_spoiled(attend(page_table=changed(table, (row, column), number)), sound, row)
+    assert_same_bits(attend(page_table=changed(table, np.s_[10, 2:], -1)), sound)
+    for length in (span + 1, MAX):
+        assert_spoiled(attend(kv_lengths=changed(lengths, 9, length)), sound, 9)
+    for length in (-1, MIN):
+        out, residual = attend(kv_lengths=changed(lengths, 10, length))
+        assert np.isnan(out[10].astype("f4")).all() and np.isnan(residual[10]).all()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])

@@ -194,9 +194,9 @@ def paged(page_size, queries, heads, dim, dtype=jnp.bfloat16, *, fp8=0, packed=F
     return Case(jaxflash.paged_attention, arguments | options, hostile)
 
 
-def by_lengths(*arguments):
-    """The latent kernels then check the lengths and the pages themselves."""
-    case = paged(*arguments, value_pages=None, value_dim=512)
+def by_lengths(*arguments, **options):
+    """The kernels then check the lengths and the pages themselves."""
+    case = paged(*arguments, **options)
     del case.arguments["query_seq_lengths"], case.hostile["query_seq_lengths"]
     return case
 
@@ -363,8 +363,12 @@ CASES = dict(
     pages_256_packed=partial(paged, 256, 150, (3, 1), 128, packed=True),
     pages_latent=partial(paged, 64, 2, (16, 1), 576, value_pages=None, value_dim=512),
     pages_latent_pairs=partial(paged, 16, 1, (128, 1), 576, value_pages=None, value_dim=512),
-    pages_latent_lengths=partial(by_lengths, 64, 2, (8, 1), 576),
-    pages_latent_lengths_pairs=partial(by_lengths, 16, 1, (128, 1), 576),
+    pages_latent_lengths=partial(by_lengths, 64, 2, (8, 1), 576, value_pages=None, value_dim=512),
+    pages_latent_lengths_pairs=partial(
+        by_lengths, 16, 1, (128, 1), 576, value_pages=None, value_dim=512
+    ),
+    pages_lengths=partial(by_lengths, 16, 2, (8, 2), 128),
+    pages_lengths_1=partial(by_lengths, 1, 1, (4, 1), 64),
     pages_latent_1=partial(
         paged,
         1,

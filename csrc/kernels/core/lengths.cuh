@@ -15,7 +15,7 @@ constexpr bool kReadsLengths = requires { requires Config::kReadsLengths; };
 template <class Config>
 JF_INLINE decltype(auto) sequence_of(const Problem& problem, int example) {
   if constexpr (kReadsLengths<Config>) {
-    const int queries = problem.query_rows, span = problem.page_table.cols * Config::kPageSize;
+    const int queries = problem.query_rows, span = problem.page_table.cols * Config::kKeysInPage;
     const int keys = lesser(greater(problem.sequences.scalar<int>(example, 0), 0), span);
     const int high = Config::kIsCausal ? keys - queries : kMaxShift;
     return Sequence{0, queries, 0, span, {queries, keys, -kMaxShift, high}, keys - queries};
@@ -24,15 +24,21 @@ JF_INLINE decltype(auto) sequence_of(const Problem& problem, int example) {
   }
 }
 
+JF_INLINE float not_a_number() { return __int_as_float(0x7fffffff); }
+
 // By a whole warp: whether the given length is out of range, or any of these keys has no page.
-template <class Config>
+template <class Config, int kLoadsAtOnce>
 JF_INLINE bool lacks_keys(const Problem& problem, int example, int length, Span keys) {
-  const PageTable table = problem.pages_of(example, Config::kPageSize);
-  const Span columns = keys.overlap({0, length}).tiles(Config::kPageSize);
+  const PageTable table = problem.pages_of(example, Config::kKeysInPage);
+  const Span columns = keys.overlap({0, length}).tiles(Config::kKeysInPage);
   bool lacks = problem.sequences.scalar<int>(example, 0) != length;
-#pragma unroll 2
-  for (int column = columns.begin + lane_index(); column < columns.end; column += 32)
-    lacks |= u32(load_global(table.numbers.data + column)) >= u32(table.pages);
+#pragma unroll 1
+  for (int first = columns.begin + lane_index(); first < columns.end; first += 32 * kLoadsAtOnce) {
+    JF_UNROLL for (int n = 0; n < kLoadsAtOnce; ++n) {
+      const int page = load_global(table.numbers.data + lesser(first + 32 * n, columns.end - 1));
+      lacks |= u32(page) >= u32(table.pages);
+    }
+  }
   return __any_sync(kAllLanes, lacks);
 }
 

@@ -1,14 +1,34 @@
 // Lists a split-KV forward's pieces, from the lengths that it finds on the device; see pieces.cuh.
 //
-// It runs as one block.
+// One block does that. With Config::kReadsLengths, the others check the pages meanwhile.
 #pragma once
 
 #include "helpers/shrinking_parts.cuh"
 
 namespace jaxflash {
 
+// Gives each sequence a sink: NaN if it lacks keys, and otherwise none. Either one warp or the
+// whole block takes a sequence.
+template <class Config>
+JF_INLINE void check_pages(const Problem& problem, int block) {
+  constexpr int kWarps = Config::kThreads / 32, kEach = Config::kHasLongRows ? kWarps : 1;
+  const int example = block * (kWarps / kEach) + warp_index() / kEach;
+  if (example >= problem.batch) return;
+  const Span keys = sequence_of<Config>(problem, example).band.keys();
+  bool lacks =
+      lacks_keys<Config, 16>(problem, example, keys.end, keys.part(warp_index() % kEach, kEach));
+  if (kEach > 1) lacks = __syncthreads_or(lacks);
+  if (threadIdx.x % (32 * kEach) == 0) {
+    *const_cast<float*>(problem.sinks.matrix<float>(example, 0).data) =
+        lacks ? not_a_number() : -infinity();
+  }
+}
+
 template <class Config>
 JF_INLINE void split_keys(const SplitKeysParams& params) {
+  if constexpr (kReadsLengths<Config>) {
+    if (blockIdx.x > 0) return check_pages<Config>(params.problem, blockIdx.x - 1);
+  }
   const Problem& problem = params.problem;
   const Pieces list = {params.split};
 

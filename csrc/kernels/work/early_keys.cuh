@@ -3,7 +3,7 @@
 // start.
 #pragma once
 
-#include "core/ptx.cuh"
+#include "core/lengths.cuh"
 #include "semantics/pages.h"
 
 namespace jaxflash {
@@ -12,9 +12,10 @@ namespace jaxflash {
 // kRows keys from the sequence's end.
 //
 // What this reads is older than the last kernel, so it need not wait for that.
-template <int kPageSize, int kRows, int kRun, class Fetch>
+template <class Config, int kRows, int kRun, class Fetch>
 JF_INLINE void for_each_early_run(const Problem& problem, int example, Fetch fetch) {
-  const Sequence& sequence = problem.sequence(example);
+  constexpr int kPageSize = Config::kPageSize;
+  const Sequence& sequence = sequence_of<Config>(problem, example);
   const Span runs = sequence.band.keys_for(sequence.band.queries()).tiles(kRun);
   const int least = greater(runs.begin, runs.end - kRows / kRun);
 #pragma unroll 1

@@ -87,11 +87,11 @@ struct QueryWork : LiveWords<Config> {
 
   // By a whole warp: what each row's sum of weights starts from. A NaN spoils all its results.
   JF_INLINE float first_sum(const Problem& problem) const {
-    if constexpr (kReadsLengths<Config>) {
+    if constexpr (kReadsLengths<Config> && Config::kTakesShare) {
       const Span tiles = key_tiles.tiles;
-      if (lacks_keys<Config>(problem, example.example, example.sequence.band.key_length,
-                             {tiles.begin * Config::kTileKv, tiles.end * Config::kTileKv}))
-        return __int_as_float(0x7fffffff);
+      if (lacks_keys<Config, 2>(problem, example.example, example.sequence.band.key_length,
+                                {tiles.begin * Config::kTileKv, tiles.end * Config::kTileKv}))
+        return not_a_number();
     }
     return 0.f;
   }

@@ -101,7 +101,8 @@ def _without_live_queries(call: Call) -> Call:
 def _with_lengths_or_table(request: Request, kernel: Kernel[Any]) -> Request:
     """XLA then leaves out the kernels that would make the other."""
     query, key, value, sides = request.call.operands
-    if sides.kv_lengths is not None and decoding.reads_lengths(request, kernel.plan(request)):
+    may_read = sides.kv_lengths is not None and not widening.pays(request)
+    if may_read and decoding.reads_lengths(request, kernel.plan(request)):
         sides = sides._replace(sequences=None, sinks=None)
     else:
         sides = sides._replace(kv_lengths=None)

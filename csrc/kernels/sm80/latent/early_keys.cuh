@@ -54,8 +54,9 @@ JF_INLINE void prefetch_early_keys(const ForwardParams& params) {
   const int least = greater(runs.begin, runs.end - kRows / kRun);
 #pragma unroll 1
   for (int run = runs.end - 1 - lane_index(); run >= least; run -= 32) {
-    prefetch(static_cast<const char*>(params.k.data) + i64(table.row(run * kRun)) * kRowBytes,
-             kRun * kRowBytes);
+    prefetch_for_one_read(
+        static_cast<const char*>(params.k.data) + i64(table.row(run * kRun)) * kRowBytes,
+        kRun * kRowBytes);
   }
 #endif
 }

@@ -115,11 +115,14 @@ struct alignas(128) KeySlice {
       score_runs(of_rest.x, queries.q.x + kChannels / 4, rest[lane % 8][lane / 8 ^ lane % 8 / 2]);
     JF_UNROLL for (int key = 0; key < kKeys; key += 8)
       scores.set_four(key / 2, queries.at_zero);
+    Fragment<kKeys> more = {};  // two blocks of keys would leave the products waiting on each other
     JF_UNROLL for (int first = 0; first < kRuns; first += 4) {
+      auto& sums = kKeys == 16 && first % 8 ? more : scores;
       JF_UNROLL for (int key = 0; key < kKeys; key += 8)
-        score_runs(scores.x + key / 2, queries.q.x + first * kRun / 4,
+        score_runs(sums.x + key / 2, queries.q.x + first * kRun / 4,
                    values[key + lane % 8][(first + lane / 8) ^ lane % 8]);
     }
+    if (kKeys == 16) scores += more;
     JF_UNROLL for (int i = 0; kRest > 0 && i < scores.kSize; ++i) {
       if (i / 4 == rest_block(warp)) scores[i] += of_rest[i % 4];
     }

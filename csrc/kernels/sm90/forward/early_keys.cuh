@@ -15,13 +15,12 @@ template <class Config, class Shared>
 JF_INLINE void prefetch_early_keys(const ForwardParams& params, Shared& shared) {
   // All at once, they would hold up the loads that finding the first piece takes.
   constexpr int kRows = 384, kNanosecondsEach = 16;
-  constexpr int kPageSize = Config::kPageSize;
-  constexpr int kRun = kPageSize > 0 ? Config::kRunRows : Config::kTileKv;
+  constexpr int kRun = Config::kPageSize > 0 ? Config::kRunRows : Config::kTileKv;
   const Problem& problem = params.problem;
   const int example = blockIdx.x / problem.kv_heads, head = blockIdx.x % problem.kv_heads;
   const int batch = u32(example) / problem.sequences_per_batch;
   if (batch >= problem.batch) return;
-  for_each_early_run<kPageSize, kRows, kRun>(problem, example, [&](int row) {
+  for_each_early_run<Config, kRows, kRun>(problem, example, [&](int row) {
     prefetch_for(shared.k.landing(), params.k, {problem.key_sharing.entry(batch), head, row});
     if constexpr (Shared::kLoadsValues)
       prefetch_for(shared.v.landing(), params.v, {problem.value_sharing.entry(batch), head, row});

@@ -27,14 +27,17 @@ class Elements:
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
-    """What lengths.cuh asks of a Config, besides kPageSize."""
+    """What lengths.cuh asks of a Config."""
 
     kReadsLengths: bool = True
     kIsCausal: bool
+    kKeysInPage: int
 
     @classmethod
     def of(cls, call: GpuCall) -> "Lengths | None":
-        return cls(kIsCausal=call.spec.is_banded) if call.operands.sides.kv_lengths else None
+        if call.operands.sides.kv_lengths is None:
+            return None
+        return cls(kIsCausal=call.spec.is_banded, kKeysInPage=call.spec.page_size)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from jaxflash._values import MAX_SHIFT, ceil_div
 
 _FEW_QUERIES = 16
 _MOST_FIXED_WAVES = 8
-_CHECKED_PAGE = 16  # one warp would take too long to check smaller ones
+_LEAST_CHECKED_PAGE, _MOST_CHECKED_PAGES = 16, 16384  # otherwise XLA checks them sooner
 _LEAST_KEYS, _BRIEF_KEYS, _MOST_PARTS = 256, 1024, 256
 _LEAST_HALVED_TILES, _MOST_WAVES = 20, 24  # otherwise listing and merging cost what is saved
 # Fixed parts may not grow with the batch, so there are fewer, and only for the shortest queries.
@@ -82,13 +82,13 @@ def key_splits(request: Request, tiling: Tiling) -> KeySplits | None:
 
 
 def reads_lengths(request: Request, plan: ForwardPlan) -> bool:
-    """Whether the kernels take `Sides.kv_lengths`; see lengths.cuh.
-
-    An item checks the pages of its own keys, so it must hold all the sequence's queries.
-    """
-    has_shares = plan.splits is not None and plan.splits.equal_shares > 0
-    is_one_tile = request.sizes.query_length <= plan.launches[0].tile_queries
-    return has_shares and is_one_tile and request.spec.page_size >= _CHECKED_PAGE
+    """Whether the kernels of a decoding call take `Sides.kv_lengths`; see lengths.cuh."""
+    splits, sizes, page_size = plan.splits, request.sizes, request.spec.page_size
+    if not splits or splits.has_equal_parts or sizes.query_length > plan.launches[0].tile_queries:
+        return False
+    if splits.equal_shares:  # a warp checks its item's pages before it starts
+        return page_size >= _LEAST_CHECKED_PAGE
+    return sizes.key_length // page_size <= _MOST_CHECKED_PAGES  # by one block
 
 
 def _last_wave(request: Request, tiling: Tiling, tiles: int) -> KeySplits | None:

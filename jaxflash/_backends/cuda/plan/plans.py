@@ -48,7 +48,11 @@ class KeySplits(NamedTuple):
     most_queries: int
     halves_last_wave: bool = False  # of tiles that are sure to see as many keys each
     equal_shares: int = 0  # over all heads, at most; or 0 if blocks claim the pieces
-    has_equal_parts: bool = False  # which need no list; see EqualPieces
+    has_equal_parts: bool = False  # see EqualPieces
+
+    @property
+    def has_list(self) -> bool:
+        return not (self.has_equal_parts or self.equal_shares)
 
     @property
     def most_partials(self) -> int:

@@ -66,6 +66,8 @@ def cache_params(call: GpuCall) -> Params:
 def launch(call: GpuCall, plan: ForwardPlan) -> Results:
     buffers = call.once("results", lambda: allocate(call))
     results = result_params(call, buffers)
+    if call.operands.sides.kv_lengths and plan.splits and plan.splits.has_list:
+        call = call.changed(call.spec, sinks=call.for_each_sequence(1, 1))  # see split_keys.cuh
     pieces = Pieces.listed(call, plan.launches[0], plan.splits) if plan.splits else None
     split = pieces.params if pieces else NO_SPLIT
     params: Params = dict(**cache_params(call), **results, split=split)

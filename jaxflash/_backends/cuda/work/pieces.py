@@ -14,18 +14,22 @@ from jaxflash._backends.cuda.launch.launch_list import (
     Value,
     apply,
     multiprocessors,
+    runs_of,
 )
 from jaxflash._backends.cuda.plan.plans import KeySplits, Tiling
 from jaxflash._backends.cuda.work import counters
 from jaxflash._values import ceil_div
 
 NO_SPLIT = Unset(structs.size("SplitScratch"))
+_LISTING_WARPS, _COLUMNS_FOR_WARP = 8, 1024
 _MERGING_WARPS, _MERGING_BLOCKS = 4, 4  # in a block, and on a multiprocessor
 _BLOCKS_FOR_SHARE = 3  # few enough that all start before the forward's last blocks end
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitConfig:
+    lengths: Lengths | None
+    kHasLongRows: bool  # of the page table
     kThreads: int
     kTileQ: int
     kTileKv: int
@@ -42,7 +46,6 @@ class MergeConfig:
     kFindsPeaks: bool
     kHasEqualParts: bool
     kTakesShare: bool
-    kPageSize: int  # or 0, unless it reads lengths
     kTileQ: int
     kTileKv: int
     kPackedHeads: int
@@ -55,8 +58,11 @@ def _shares(splits: KeySplits, packs: Value, spare: int) -> Value:
 
 
 def _launch_listing(call: GpuCall, tiling: Tiling, splits: KeySplits, results: Params) -> None:
+    lengths, page_table = Lengths.of(call), call.operands.sides.page_table
     config = SplitConfig(
-        kThreads=256,
+        lengths=lengths,
+        kHasLongRows=lengths is not None and page_table.shape[-1] > _COLUMNS_FOR_WARP,
+        kThreads=32 * _LISTING_WARPS,
         kTileQ=tiling.tile_q,
         kTileKv=tiling.tile_kv,
         kPackedHeads=tiling.packed_heads,
@@ -67,7 +73,9 @@ def _launch_listing(call: GpuCall, tiling: Tiling, splits: KeySplits, results: P
         most_queries=Int32(splits.most_queries),
     )
     kernel = configs.helper_kernel("split_keys", "SplitKeysParams", config)
-    call.launches.launch(kernel, 1, {**results, **rule, "problem": call.problem()})
+    checking = runs_of(1 if config.kHasLongRows else _LISTING_WARPS, call.batch)
+    blocks = apply(Op.ADD, checking, 1) if lengths else 1
+    call.launches.launch(kernel, blocks, {**results, **rule, "problem": call.problem()})
 
 
 @dataclass(frozen=True)
@@ -104,13 +112,12 @@ class Pieces:
             more_items = apply(Op.MINIMUM, more_items, splits.most_partials)
         split_queries = sizes.batch * sizes.query_length
         is_mixed = sequences > 1 or sizes.query_length > tiling.tile_queries
-        has_list = not (splits.has_equal_parts or splits.equal_shares)
         shares = _shares(splits, call.packs(tiling), call.request.spare_for(tiling))
         pieces = sizes.batch * slots + more_pieces
 
         def list_of(struct: str, count: int) -> Value:
             words = structs.words(struct) * count
-            return call.words(words).address if has_list else 0
+            return call.words(words).address if splits.has_list else 0
 
         scratch: Params = dict(
             counts=list_of("PieceCounts", 1),
@@ -127,7 +134,8 @@ class Pieces:
             least_tiles=Int32(splits.least_tiles),
         )
         most_items = apply(Op.ADD, call.batch * call.packs(tiling) * slots, more_items)
-        blocks, counter = call.grid(tiling, most_items), 0
+        blocks = call.grid(tiling, most_items)
+        counter: Value = 0
         if splits.equal_shares:
             blocks = call.packs(tiling) * shares
         elif splits.has_equal_parts:
@@ -145,9 +153,8 @@ class Pieces:
         blocks = apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks)
         if self.splits.equal_shares:
             blocks = apply(Op.MULTIPLY, self.blocks, _BLOCKS_FOR_SHARE)
-        lengths = Lengths.of(call)
         config = MergeConfig(
-            lengths=lengths,
+            lengths=Lengths.of(call) if self.splits.equal_shares else None,
             Element=Elements.of(call).Element,
             kValueDim=call.sizes.value_dim,
             kThreads=32 * _MERGING_WARPS,
@@ -155,7 +162,6 @@ class Pieces:
             kFindsPeaks=call.spec.returns_max_logit,
             kHasEqualParts=self.splits.has_equal_parts,
             kTakesShare=self.splits.equal_shares > 0,
-            kPageSize=call.spec.page_size if lengths else 0,
             kTileQ=self.tiling.tile_q,
             kTileKv=self.tiling.tile_kv,
             kPackedHeads=self.tiling.packed_heads,
