@@ -36,6 +36,9 @@ CASES = {
     "packed": Case(4, 2048, 8192, 32, 8, 128, page_size=16, is_packed=True),
     "latent": Case(128, 1, 4096, 16, 1, 576, page_size=64, value_dim=512),
     "video": Case(1, 32768, 32768, 12, 12, 128),
+    "video-8k": Case(4, 8192, 8192, 12, 12, 128),
+    "video-4k": Case(8, 4096, 4096, 12, 12, 128),
+    "video-d64": Case(1, 32768, 32768, 24, 24, 64),
 }
 
 

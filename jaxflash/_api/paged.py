@@ -147,11 +147,10 @@ def paged_attention(
     page_checks.check_reads(Table.as_given(page_table, shape), reads)
     spec = replace(spec, page_size=shape[-3], value_dim=int(value_dim or 0))
     options = options._replace(page_table=table)
-    if all(
-        x is None for x in (offsets, lengths[0], offset, mask, local_window_size, sinks, indices)
-    ):
-        is_ready = isinstance(kv_lengths, jax.Array) and kv_lengths.dtype == np.int32
+    complications = offsets, lengths[0], offset, mask, local_window_size, sinks, indices
+    if all(x is None for x in complications):
         # Saturating them would take a GPU one more launch.
+        is_ready = isinstance(kv_lengths, jax.Array) and kv_lengths.dtype == np.int32
         options = options._replace(kv_lengths=kv_lengths if is_ready else lengths[1])
     if indices is None:
         _indices.refuse_block_size(block_size)

@@ -11,6 +11,7 @@ import pytest
 from accuracy import assert_same_bits, options_of
 from caches import run_traced
 from compiling import quick_jit
+from kernel_choice import lowered_marks
 from reference import exact_attention, random_array, random_problem
 
 import jaxflash
@@ -89,6 +90,38 @@ def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
     problem = replace(problem, **{name: x.astype(jnp.bfloat16) for name, x in arrays.items()})
     exact = exact_output(problem)
     assert error(run(problem) / widths, exact / widths) < MOST_ERROR
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        (dict(is_causal=True, segment_ids=np.zeros((1, 600), "i4")), "forward_low_precision"),
+        (dict(return_residual=True), "forward_fp8"),
+        (dict(sinks=np.zeros(2)), "forward_fp8"),
+        (dict(alibi_slopes=np.ones(2)), "forward_fp8"),
+    ],
+)
+def test_hopper_keeps_exact_exponentials_for_residuals_and_biases(options, kernel):
+    def attend(x):
+        return jaxflash.dot_product_attention(x, x, x, low_precision=True, **options)
+
+    assert kernel in lowered_marks(attend, jnp.zeros((1, 600, 2, 128), jnp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("length", "head_size", "options"),
+    [
+        (1000, 128, dict(is_causal=True, key_heads=1)),
+        (3, 64, dict(key_length=5000, key_heads=1)),
+        (700, 40, dict(segment_ids=np.arange(700)[None] // 333, dtype="float16")),
+        (300, 192, dict(value_size=128, mask=np.tri(300, k=9, dtype=bool))),
+    ],
+)
+def test_masks_grouped_heads_and_split_keys(backend, length, head_size, options):
+    problem = random_problem(1, length, 4, head_size, **options)
+    exact = exact_output(problem)
+    assert error(run(problem), exact) < MOST_ERROR
+    assert error(run(problem, num_splits=3), exact) < MOST_ERROR
 
 
 @pytest.mark.parametrize("scale", [-0.1, 0.0, 1e-20])

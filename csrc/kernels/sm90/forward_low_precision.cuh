@@ -24,7 +24,8 @@ struct LowPrecisionGroup : ForwardGroup<Config> {
   using Products = PackedFragment<Float16, kTileKv>;  // even registers hold the first row
 
   JF_INLINE void find_products(Products& products) {
-    const auto q = shared.q[shared.q_ring.stage(round)].summed_along_columns(64 * this->turns.group);
+    const auto q =
+        shared.q[shared.q_ring.stage(round)].summed_along_columns(64 * this->turns.group);
     const auto k = shared.keys(step).summed_along_columns();
     begin_products();
     JF_UNROLL for (int n = 0; n < ceil_div(Config::kHeadDim, 32); ++n)
@@ -65,7 +66,8 @@ struct LowPrecisionGroup : ForwardGroup<Config> {
     tops = larger(tops, kLowestPair);
     JF_UNROLL for (int r = 0; r < 2; ++r) {
       const float steps = fminf(this->scale[r] * (8 * kLog2E * 0x1p-24f), 65504.f);
-      const u32 slope = Float16::pack(steps, steps), top = __byte_perm(tops, 0, r ? 0x3232 : 0x1010);
+      const u32 slope = Float16::pack(steps, steps),
+                top = __byte_perm(tops, 0, r ? 0x3232 : 0x1010);
       const auto bits = [&](u32 pair) {
         asm("sub.rn.f16x2 %0, %0, %1; fma.rn.relu.f16x2 %0, %0, %2, %3;"
             : "+r"(pair)

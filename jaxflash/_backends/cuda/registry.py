@@ -17,6 +17,7 @@ from jaxflash._backends.cuda.sm90 import (
     bias_gradient,
     forward,
     forward_fp8,
+    forward_low_precision,
     latent_forward,
     listed_backward,
     listed_block_backward,
@@ -29,6 +30,7 @@ from jaxflash._backends.cuda.sm90 import (
 KERNELS: dict[str, tuple[Kernel[Any], ...]] = {
     "forward": (
         short_forward.KERNEL,
+        forward_low_precision.KERNEL,
         forward_fp8.KERNEL,
         sm80_latent_forward.KERNEL,
         latent_forward.KERNEL,

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 
 from jaxflash._backends.cuda.launch.kernel import Kernel
-from jaxflash._backends.cuda.plan.plans import ForwardPlan
+from jaxflash._backends.cuda.plan.plans import ForwardPlan, Template, Tiling
 from jaxflash._backends.cuda.plan.request import Request
-from jaxflash._backends.cuda.plan.scoring import Bias
 from jaxflash._backends.cuda.sm90 import family, forward_tiles, stages
 from jaxflash._backends.cuda.sm90.forward_tiles import suits_three_groups
 from jaxflash._backends.cuda.sm90.stages import Pipeline, Stages
@@ -13,7 +12,6 @@ from jaxflash._backends.cuda.work import forward_pass
 from jaxflash._backends.protocol import dtypes, names
 
 _TEMPLATE = family.template("forward_fp8", "ForwardParams")
-_LOW_PRECISION = family.template("forward_low_precision", "ForwardParams")
 _STAGES = [Stages(query=q, key=k, value=2, value_arrivals=2) for q, k in ((2, 4), (2, 2), (1, 2))]
 
 
@@ -37,14 +35,15 @@ def _run_channels(channels: int) -> int:
     return channels if channels <= 128 else max(n for n in range(8, 65, 8) if channels % n == 0)
 
 
+def tiling(request: Request, template: Template) -> Tiling:
+    """Its config is a `Pipeline`."""
+    return stages.fit(request, template, *_tiles(request), _STAGES)
+
+
 def _plan(request: Request) -> ForwardPlan:
-    tiling = stages.fit(request, _TEMPLATE, *_tiles(request), _STAGES)
-    features = request.features
-    only_masks = features.bias is Bias.NONE and not features.works_per_score
-    if request.spec.low_precision and tiling.config.kSumsByProduct and only_masks:
-        return forward_tiles.plan(request, replace(tiling, template=_LOW_PRECISION))
-    config = Config(pipeline=tiling.config, kRunChannels=_run_channels(request.sizes.value_dim))
-    return forward_tiles.plan(request, replace(tiling, config=config))
+    fitted = tiling(request, _TEMPLATE)
+    config = Config(pipeline=fitted.config, kRunChannels=_run_channels(request.sizes.value_dim))
+    return forward_tiles.plan(request, replace(fitted, config=config))
 
 
 KERNEL = Kernel(
