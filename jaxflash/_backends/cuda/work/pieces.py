@@ -23,7 +23,6 @@ from jaxflash._values import ceil_div
 NO_SPLIT = Unset(structs.size("SplitScratch"))
 _LISTING_WARPS, _COLUMNS_FOR_WARP = 8, 1024
 _MERGING_WARPS, _MERGING_BLOCKS = 4, 4  # in a block, and on a multiprocessor
-_BLOCKS_FOR_SHARE = 3  # few enough that all start before the forward's last blocks end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +151,7 @@ class Pieces:
         most_blocks = apply(Op.MULTIPROCESSORS) * _MERGING_BLOCKS
         blocks = apply(Op.MINIMUM, ceil_div(warps, _MERGING_WARPS), most_blocks)
         if self.splits.equal_shares:
-            blocks = apply(Op.MULTIPLY, self.blocks, _BLOCKS_FOR_SHARE)
+            blocks = apply(Op.MULTIPLY, self.blocks, _MERGING_BLOCKS)
         config = MergeConfig(
             lengths=Lengths.of(call) if self.splits.equal_shares else None,
             Element=Elements.of(call).Element,
