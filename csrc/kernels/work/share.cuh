@@ -16,7 +16,7 @@ template <class Config>
 class Share {
   // What starting an item and writing its results cost. It is less than any share.
   static constexpr int kItemSteps = ceil_div(192, Config::kTileKv);
-  static constexpr int kWarps = 4, kBarrier = 15;
+  static constexpr int kWarps = 4, kBarrier = 1;
 
  public:
   static constexpr int kThreads = 32 * kWarps;
