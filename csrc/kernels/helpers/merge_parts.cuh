@@ -145,7 +145,7 @@ JF_INLINE void merge_for_share(const MergePartsParams& params, const Share<Confi
 
 template <class Config>
 JF_INLINE void merge_shares(const MergePartsParams& params) {
-  static_assert(Config::kThreads == Share<Config>::kThreads && Config::kValueDim % 128 == 0);
+  static_assert(Config::kValueDim % 128 == 0);
   constexpr int kRuns = kChannelRuns<Config>;
   const u32 blocks = gridDim.x / params.split.shares;
   __shared__ Share<Config> share;

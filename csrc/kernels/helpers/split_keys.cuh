@@ -33,8 +33,7 @@ JF_INLINE void split_keys(const SplitKeysParams& params) {
   const Pieces list = {params.split};
 
   const auto for_each = [&](auto body) {
-    WholePieces<Config>{problem}.template for_each_own<Config::kThreads>(
-        [&](WholePiece whole, u32) { body(whole); });
+    WholePieces<Config>{problem}.for_each_own([&](WholePiece whole, u32) { body(whole); });
   };
   ShrinkingParts<Config> counting(params, for_each);
   auto listing = counting;

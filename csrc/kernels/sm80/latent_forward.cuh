@@ -190,11 +190,8 @@ struct LatentWarp {
     }
   }
 
-  // Each team takes its own run of every warp's channels.
   JF_INLINE void join_and_write() {
-    constexpr int kOwn = kChannels / kTeams;
-    Fragment<kOwn> joined = {};
-    softmax = {};
+    softmax = {}, out.clear();
     for (const Team& each : shared.teams) {
       const Result& from = each.results[warp];
       JF_UNROLL for (int r = 0; r < 2; ++r)
@@ -206,16 +203,17 @@ struct LatentWarp {
       PerRow weight;
       JF_UNROLL for (int r = 0; r < 2; ++r)
         weight[r] = fast_exp2((from.max[out.row_of_half(r)] - softmax.max[r]) * kLog2E);
-      JF_UNROLL for (int i = 0; i < joined.kSize; ++i)
-        joined[i] += from.out[out.row(i)][team * kOwn + out.col(i)] * weight[out.half(i)];
+      JF_UNROLL for (int i = 0; i < out.kSize; ++i)
+        out[i] = fmaf(from.out[out.row(i)][out.col(i)], weight[out.half(i)], out[i]);
     }
     const PerRow factors = work.finish(params, softmax, work.first_row()).factors;
-    work.write(params, joined, factors, work.first_row(), warp * kChannels + team * kOwn);
+    work.write(params, out, factors, work.first_row(), warp * kChannels);
   }
 };
 
-template <class Config, class Order>
-JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 first, u32 end) {
+template <class Config, class Order, class BeforeFirst>
+JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 first, u32 end,
+                                 BeforeFirst before_first) {
   using Warp = LatentWarp<Config>;
   auto& shared = shared_storage<Config, typename Warp::Shared>();
 #pragma unroll 1
@@ -224,12 +222,14 @@ JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 f
     if (n % kItemsAtOnce == 0 && threadIdx.x < kItemsAtOnce && own < end)
       shared.items[threadIdx.x].describe(params, order[own]);
     __syncthreads();
+    if (n == 0) before_first();
     if (const auto& item = shared.items[n % kItemsAtOnce]; item.is_used) {
       Warp warp = {params, shared, item};
       warp.attend();
       warp.share_result();
       __syncthreads();
-      warp.join_and_write();
+      // If all teams wrote, it would be no faster, and racecheck would report hazards.
+      if (warp.team == 0) warp.join_and_write();
     }
     __syncthreads();
   }
@@ -240,16 +240,17 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
   const Problem& problem = params.problem;
   if constexpr (Config::kTakesShare) {
     auto& share = shared_storage<Config, typename LatentWarp<Config>::Shared>().share;
-    // Arithmetic bounds 8-bit keys, so this would only delay them.
-    if (sizeof(typename Config::Cached) > 1 && warp_index() == Config::kThreads / 32 - 1)
-      prefetch_early_keys<Config>(params);
-    if (threadIdx.x < share.kThreads)
-      share.find(problem, params.split, ShareItems<Config>::number(problem));
+    EarlyKeys<Config> early(params);
+    early.fetch_more();
+    share.find(problem, params.split, ShareItems<Config>::number(problem));
     __syncthreads();
-    take_latent_items<Config>(params, ShareItems<Config>{share, problem}, share.first, share.end);
+    early.fetch_more();
+    take_latent_items<Config>(params, ShareItems<Config>{share, problem}, share.first, share.end,
+                              [&] { early.fetch_more(); });
   } else {
     const WorkOrder order = QueryWork<Config>::order(params, gridDim.x);
-    take_latent_items<Config>(params, order, blockIdx.x, min(blockIdx.x + 1, order.size()));
+    take_latent_items<Config>(params, order, blockIdx.x, min(blockIdx.x + 1, order.size()),
+                              DoNothing{});
   }
 }
 

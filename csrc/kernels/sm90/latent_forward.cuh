@@ -162,8 +162,8 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
   using Shared = LatentShared<Config>;
   static_assert(Config::kTileQ == 64 && Config::kThreads == 4 * kGroupThreads);
   static_assert(!Config::Bias::kIsPresent && !Config::kHasDropout);
-  if (Config::kTakesShare && threadIdx.x / kGroupThreads == 1) {
-    if (threadIdx.x == kGroupThreads) prefetch_map(params.q), prefetch_map(params.k);
+  if constexpr (Config::kTakesShare) {
+    if (threadIdx.x == Config::kThreads - 1) prefetch_map(params.q), prefetch_map(params.k);
     follow_last_kernel();
     shared_storage<Config, Shared>().share.find(params.problem, params.split,
                                                 ShareItems<Config>::number(params.problem));

@@ -16,31 +16,29 @@ template <class Config>
 class Share {
   // What starting an item and writing its results cost. It is less than any share.
   static constexpr int kItemSteps = ceil_div(192, Config::kTileKv);
-  static constexpr int kWarps = 4, kBarrier = 1;
+  static constexpr int kWarps = Config::kThreads / 32;
 
  public:
-  static constexpr int kThreads = 32 * kWarps;
-
   u32 first, end;  // among WholePieces
   // Of the first tile: the key tiles and the parts that earlier shares have, and all its parts.
   int earlier_tiles, earlier_parts, parts;
 
-  // By kThreads threads, which start at a multiple of that. A barrier must follow.
+  // By the whole block. A barrier must follow.
   JF_INLINE void find(const Problem& problem, const SplitScratch& split, int number) {
     const WholePieces<Config> wholes = {problem};
-    if (threadIdx.x % kThreads == 0)
+    if (threadIdx.x == 0)
       first = end = wholes.size(), earlier_tiles = 0, kept_tiles_ = 0, number_ = number;
     Totals own = {};
-    wholes.template for_each_own<kThreads>(
+    wholes.for_each_own(
         [&](WholePiece whole, u32) { own += {steps_of(whole), 1, steps_of(whole)}; });
-    const auto [before, all] = add_up(own);
+    const auto [before, all] = add_up(own, lesser(ceil_div(int(wholes.size()), 32), kWarps));
 
     const u64 if_cut = max((all.steps + split.shares - 1) / split.shares, u64(split.least_tiles));
     const u64 if_whole = u64(ceil_div(int(all.tiles), split.shares)) * all.longest;
     const bool is_level = if_whole <= if_cut + if_cut / 32 + kItemSteps;
     const u64 size = is_level ? if_whole : if_cut, low = number * size, high = low + size;
     u64 stop = is_level ? u64(before.tiles) * all.longest : before.steps;
-    wholes.template for_each_own<kThreads>([&](WholePiece whole, u32 n) {
+    wholes.for_each_own([&](WholePiece whole, u32 n) {
       const u64 begin = stop, keys = begin + kItemSteps;
       stop += is_level ? all.longest : steps_of(whole);
       if (begin <= low && low < stop) first = n;
@@ -84,14 +82,16 @@ class Share {
     return kItemSteps + greater(whole.piece.key_tiles.size(), 1);
   }
 
-  JF_INLINE Sums add_up(Totals own) {
-    const int warp = warp_index() % kWarps;
+  // Only the first `warps` have tiles.
+  JF_INLINE Sums add_up(Totals own, int warps) {
+    const int warp = warp_index();
     const Totals running = {running_sum(own.steps), running_sum(own.tiles),
                             __reduce_max_sync(kAllLanes, own.longest)};
     if (lane_index() == 31) of_warps_[warp] = running;
-    meet<kThreads>(kBarrier);
+    __syncthreads();
     Sums sums = {{running.steps - own.steps, running.tiles - own.tiles}};
-    JF_UNROLL for (int n = 0; n < kWarps; ++n) {
+#pragma unroll 4
+    for (int n = 0; n < warps; ++n) {
       if (n < warp) sums.before += of_warps_[n];
       sums.all += of_warps_[n];
     }

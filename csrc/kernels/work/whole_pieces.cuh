@@ -45,10 +45,10 @@ struct WholePieces {
             band.query_length};
   }
 
-  // Each of kThreads takes a run of them, and calls body(whole, number) for those that are used.
-  template <int kThreads, class Body>
+  // Each thread takes a run of them, and calls body(whole, number) for those that are used.
+  template <class Body>
   JF_INLINE void for_each_own(Body body) const {
-    const u32 run = (size() - 1) / kThreads + 1, first = threadIdx.x % kThreads * run;
+    const u32 run = (size() - 1) / Config::kThreads + 1, first = threadIdx.x * run;
 #pragma unroll 1
     for (u32 n = first; n < min(first + run, size()); ++n) {
       const WholePiece whole = (*this)[n];
