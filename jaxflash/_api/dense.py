@@ -109,9 +109,9 @@ def dot_product_attention(
         collective can run beside the kernels. Other devices have nothing to give up. Static.
       forward_mode: allow `jax.linearize`, and a `jax.jvp` from outside a `jit`, a loop or a
         `checkpoint` that holds this call. Other derivatives work without it. Static.
-      low_precision: round query, key and value to FP8, which Hopper multiplies faster. The output
-        then errs by about 5%. It has no derivatives, and takes no soft cap, `score_mod`, dropout
-        or `return_max_logit`. Static.
+      low_precision: round query, key and value to FP8, which is faster on Hopper from about 10,000
+        keys. The output then errs by about 5%. It has no derivatives, and takes no soft cap,
+        `score_mod`, dropout or `return_max_logit`. Static.
 
     Returns:
       The output, shaped like `query` but for the value's head size, in its dtype (bfloat16 for

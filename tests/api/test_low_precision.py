@@ -105,7 +105,9 @@ def test_hopper_keeps_exact_exponentials_for_residuals_and_biases(options, kerne
     def attend(x):
         return jaxflash.dot_product_attention(x, x, x, low_precision=True, **options)
 
-    assert kernel in lowered_marks(attend, jnp.zeros((1, 600, 2, 128), jnp.bfloat16))
+    marks = lowered_marks(attend, jnp.zeros((1, 600, 2, 128), jnp.bfloat16))
+    assert kernel in marks
+    assert "kOnlyNormalises=False" in marks  # or empty rows would get the values' mean
 
 
 @pytest.mark.parametrize(
