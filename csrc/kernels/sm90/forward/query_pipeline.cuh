@@ -104,9 +104,6 @@ struct QueryProducer {
     follow_last_kernel();
     const WorkOrder order = Work::order(params, gridDim.x);
     u32 round = 0;
-    const auto take = [&](u32 index) {
-      if (begin_item(order, index, round)) shared.work.await_request(round++);
-    };
     const bool one_each = order.size() <= gridDim.x;
     // A call in a fixed order has no unused slots, so rounds count its waves. Wider heads leave
     // this warp no registers for it.
@@ -115,8 +112,9 @@ struct QueryProducer {
     for (u32 index = one_each || is_fixed ? blockIdx.x : claim(params.work_counter);
          index < order.size(); index = one_each   ? order.size()
                                        : is_fixed ? fixed_item(round)
-                                                  : claim(params.work_counter))
-      take(index);
+                                                  : claim(params.work_counter)) {
+      if (begin_item(order, index, round)) shared.work.await_request(round++);
+    }
     shared.work.close(round);
   }
 

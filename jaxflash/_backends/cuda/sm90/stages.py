@@ -116,9 +116,8 @@ def _loader_registers(request: Request, tile_q: int, gathers: bool, resident: in
     if resident > 1:  # then one computing group has plenty
         return 56
     has_dead_pages = request.spec.page_size and request.call.operands.sides.live_keys is not None
-    return (
-        40 if (request.features.has_pattern or gathers or has_dead_pages) and tile_q <= 128 else 24
-    )
+    is_busy = request.features.has_pattern or gathers or has_dead_pages
+    return 40 if is_busy and tile_q <= 128 else 24
 
 
 def fit(
