@@ -30,6 +30,12 @@ def run(problem, return_residual=False, **options):
     return jax.tree.map(lambda x: x.swapaxes(1, 2) if problem.layout == "BNTH" else x, results)
 
 
+@pytest.fixture(params=[False, True], ids=["alone", "with_residual"])
+def results(request):
+    """Gives a problem's output, and perhaps its residual, by each of Hopper's two kernels."""
+    return lambda problem: jax.tree.leaves(run(problem, return_residual=request.param))
+
+
 def exact_output(problem):
     return exact_attention(problem, with_gradients=False)["output"].value
 
@@ -67,20 +73,20 @@ def test_the_error_on_what_models_give(backend, change):
 
 
 @pytest.mark.parametrize("options", [{}, dict(key_value_seq_lengths=np.int32([16000]))])
-def test_values_that_take_few_numbers_leave_no_bias(backend, options):
+def test_values_that_take_few_numbers_leave_no_bias(backend, results, options):
     """As those of `jax.random.normal` in bfloat16 do. Their rounding errors do not average out."""
     problem = random_problem(1, 16, 1, 64, key_length=16384, **options)
     problem = replace(problem, value=(np.round(problem.value * 4) / 4).astype(problem.value.dtype))
-    assert error(run(problem), exact_output(problem)) < MOST_ERROR
+    assert error(results(problem)[0], exact_output(problem)) < MOST_ERROR
 
 
-def test_an_offset_of_the_values_costs_nothing(backend):
+def test_an_offset_of_the_values_costs_nothing(backend, results):
     problem = with_offsets(random_problem(1, 64, 2, 64, key_length=512, dtype="float32"), value=200)
     mean = problem.value.mean(1, keepdims=True)
-    assert error(run(problem), exact_output(problem), mean) < 0.09
+    assert error(results(problem)[0], exact_output(problem), mean) < 0.09
 
 
-def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
+def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend, results):
     problem = random_problem(2, 64, 2, 64, key_length=256)
     sizes = np.float32([[1e-6, 1e3], [1, 1e6]]).reshape(2, 1, 2, 1)
     widths = sizes * np.geomspace(1e-4, 1e4, 64, dtype=np.float32)
@@ -89,7 +95,7 @@ def test_examples_heads_and_channels_of_any_size_are_as_accurate(backend):
     )
     problem = replace(problem, **{name: x.astype(jnp.bfloat16) for name, x in arrays.items()})
     exact = exact_output(problem)
-    assert error(run(problem) / widths, exact / widths) < MOST_ERROR
+    assert error(results(problem)[0] / widths, exact / widths) < MOST_ERROR
 
 
 @pytest.mark.parametrize(
@@ -188,39 +194,39 @@ def test_the_residual_and_empty_rows_stay_right(backend, options):
     np.testing.assert_allclose(residual, exact["residual"].value, rtol=0, atol=0.2)
 
 
-def test_padding_that_a_mask_marks_has_no_effect(backend):
+def test_padding_that_a_mask_marks_has_no_effect(backend, results):
     ids = np.where(np.arange(96) % 48 < 40, np.arange(96) // 48, -1)[None]
     problem = random_problem(1, 96, 2, 32, segment_ids=ids)
-    clean = run(problem)
+    clean = results(problem)
     for x in problem.query, problem.key, problem.value:
         x[ids < 0] = 1e30
-    assert_same_bits(run(problem), clean)
+    assert_same_bits(results(problem), clean)
 
 
-def test_nor_has_padding_in_a_mask_array_of_all_scores(backend):
+def test_nor_has_padding_in_a_mask_array_of_all_scores(backend, results):
     is_token = np.arange(48) % 20 < np.array([[15], [9]])
     problem = random_problem(
         2, 48, 2, 32, mask=is_token[:, None, None] & is_token[:, None, :, None]
     )
-    clean = run(problem)
-    assert error(clean, exact_output(problem)) < MOST_ERROR
+    clean = results(problem)
+    assert error(clean[0], exact_output(problem)) < MOST_ERROR
     for x in problem.query, problem.key, problem.value:
         x[~is_token] = 1e30
-    assert_same_bits(run(problem), clean)
+    assert_same_bits(results(problem), clean)
 
 
 @pytest.mark.parametrize(("query", "key", "offset"), [(100, 0, 0), (100, 0, 16), (0, 100, 0)])
-def test_a_large_channel_that_changes_no_weight_costs_nothing(backend, query, key, offset):
+def test_a_large_channel_that_changes_no_weight_costs_nothing(backend, results, query, key, offset):
     problem = random_problem(1, 64, 2, 64)
     problem.query[..., 3] *= query
     problem.key[..., 3] = problem.key[..., 3] * key + offset
-    assert error(run(problem), exact_output(problem)) < MOST_ERROR
+    assert error(results(problem)[0], exact_output(problem)) < MOST_ERROR
 
 
-def test_the_largest_values_stay_finite(backend):
+def test_the_largest_values_stay_finite(backend, results):
     problem = random_problem(1, 64, 2, 64, is_causal=True, dtype="float16")
     problem.value[:] = np.sign(problem.value) * 65000
-    assert error(run(problem), exact_output(problem)) < MOST_ERROR
+    assert error(results(problem)[0], exact_output(problem)) < MOST_ERROR
 
 
 def test_sinks_have_no_derivatives_either():
@@ -231,28 +237,30 @@ def test_sinks_have_no_derivatives_either():
         )(jnp.ones(2))
 
 
-def test_an_infinity_shows_and_stays_in_its_head(backend):
+def test_an_infinity_shows_and_stays_in_its_head(backend, results):
     problem = random_problem(1, 16, 2, 32)
     problem.value[0, 3, 1, 0] = np.inf
-    is_finite = np.isfinite(run(problem).astype(np.float32))
+    is_finite = np.isfinite(results(problem)[0].astype(np.float32))
     assert is_finite[..., 0, :].all() and not is_finite[..., 1, 0].any()
 
 
 @pytest.mark.parametrize(("name", "spoiled"), [("query", np.s_[3]), ("key", np.s_[:])])
-def test_an_infinity_is_not_rounded_to_the_largest_number(backend, name, spoiled):
+def test_an_infinity_is_not_rounded_to_the_largest_number(backend, results, name, spoiled):
     problem = random_problem(1, 1024, 2, 128)
     getattr(problem, name)[0, 3, 1, 0] = np.inf
     expected = np.zeros((1024, 2), bool)
     expected[spoiled, 1] = True
-    np.testing.assert_array_equal(np.isnan(run(problem)[0].astype(np.float32)).any(-1), expected)
+    np.testing.assert_array_equal(
+        np.isnan(results(problem)[0][0].astype(np.float32)).any(-1), expected
+    )
 
 
-def test_a_query_head_near_the_least_normal_number_stays_finite(backend):
+def test_a_query_head_near_the_least_normal_number_stays_finite(backend, results):
     problem = random_problem(1, 64, 2, 64, key_heads=1)
     problem.query[:, :, 0] /= 1024
     problem.query[:, :, 1] = 1e-37 * (np.arange(64) == 0)
     problem.key[...] *= 1024
-    assert error(run(problem), exact_output(problem)) < MOST_ERROR
+    assert error(results(problem)[0], exact_output(problem)) < MOST_ERROR
 
 
 def test_shared_keys_more_batch_axes_and_no_keys(on_cpu):
