@@ -28,9 +28,13 @@ struct Sharing {
   int inner_examples;  // in the fourth
 
   JF_INLINE int entry(int example) const {
+#ifdef JF_HAS_ONE_RUN  // for kernels whose start the divisions would delay
+    return outer_examples == 1 ? example : 0;
+#else
     const u32 outer = u32(example) / u32(outer_examples);
     if (inner_entries == 1) return outer;
     return outer * inner_entries + u32(example) / u32(inner_examples) % u32(inner_entries);
+#endif
   }
 };
 

@@ -37,6 +37,10 @@ struct LatentWarp {
   struct Team {
     union {
       Slice stages[kDepth][kTeamWarps];
+      struct {
+        Slice first_stages[kDepth - 1][kTeamWarps];
+        typename Slice::CopiedQueries queries;
+      } start;
       Result results[kTeamWarps];
     };
     float4 scores[2][kTeamWarps][kKeys / 8][32];  // a warp may be a tile ahead of another
@@ -150,18 +154,14 @@ struct LatentWarp {
     TileVisit visit = skip(key_tiles.first(), team);
     Loader loader = {*this, visit};
     loader.look_up();
+    own.start.queries.start_load(work.template rows<const Element>(params.q), work.first_row(),
+                                 warp);
     softmax.sum = work.first_sum(params.problem);
-    const auto fill_stages = [&] {
-#pragma unroll 1
-      for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
-    };
-    // Queries would wait behind the keys, but for 8-bit ones they take a while to convert.
-    if (Slice::kIsNarrow) fill_stages();
-    const typename Slice::Queries queries(work.template rows<const Element>(params.q),
-                                          work.first_row(), warp);
-    if (!Slice::kIsNarrow) fill_stages();
     const PerRow scale = work.scales(params.problem, work.first_row());
+#pragma unroll 1
+    for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
     await_copies_but<kDepth - 2>(), meet_team();
+    const typename Slice::Queries queries(own.start.queries, warp);
 #pragma unroll 1
     for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
       const Slice& keys = stages[step % kDepth][warp];

@@ -66,6 +66,22 @@ struct alignas(128) KeySlice {
     start_copy<4>(shared_address(scales + lane_index()), all.at(greater(row, 0), 0), row >= 0);
   }
 
+  // A team copies its queries too. Read straight into registers, they would hold up the keys.
+  struct CopiedQueries {
+    static constexpr int kPairs = Config::kHeadDim / 2;
+    u32 pairs[16][kPairs + 4];  // the padding parts the rows' banks
+
+    template <class QueryRows>
+    JF_INLINE void start_load(QueryRows rows, int first_row, int warp) {
+      constexpr int kRowLanes = 32 * kTeamWarps / 16;
+      const int own = (32 * warp + lane_index()) / kRowLanes, first = lane_index() % kRowLanes * 4;
+      const bool exists = rows.has(first_row + own);
+      const auto from = exists ? rows.at(first_row + own, 2 * first) : rows.data;
+      JF_UNROLL for (int done = 0; done < kPairs; done += 4 * kRowLanes)
+        start_copy(shared_address(&pairs[own][first + done]), from + 2 * done, exists);
+    }
+  };
+
   // The warp's channels of 16 queries, in the order of the keys'.
   struct Queries {
     static constexpr bool kIsConverted = kIsNarrow && !kIsSame<Element, Float16>;
@@ -73,19 +89,15 @@ struct alignas(128) KeySlice {
     PerRow factors;
     float4 at_zero, rest_at_zero;  // minus the products with keys of zero
 
-    template <class QueryRows>
-    JF_INLINE Queries(QueryRows rows, int first_row, int warp) : q() {
+    JF_INLINE Queries(const CopiedQueries& copied, int warp) {
       JF_UNROLL for (int i = 0; i < q.kSize / 2; ++i) {
-        const int row = first_row + Fragment<8>::row_of_half(i % 2), col = Fragment<8>::col(0);
+        const int row = Fragment<8>::row_of_half(i % 2), own_pair = lane_index() % 4;
         const int own = i / 2 * 16;
         const int first =
             own < kChannels ? warp * kChannels + own : rest_channel(warp) + own - kChannels;
-        const auto pair = [&](int channel) {
-          return load_global(reinterpret_cast<const u32*>(rows.at(row, first + channel)));
-        };
-        if (!rows.has(row)) continue;
-        q.x[i / 2 * 4 + i % 2] = pair(kIsNarrow ? 2 * col : col);
-        q.x[i / 2 * 4 + i % 2 + 2] = pair(kIsNarrow ? 2 * col + 2 : col + 8);
+        const u32* const pairs = copied.pairs[row] + first / 2;
+        q.x[i / 2 * 4 + i % 2] = pairs[kIsNarrow ? 2 * own_pair : own_pair];
+        q.x[i / 2 * 4 + i % 2 + 2] = pairs[kIsNarrow ? 2 * own_pair + 1 : own_pair + 4];
       }
       if constexpr (kIsConverted) factors = fit_into_float16(q.x);
       at_zero = offset<0, kChannels>(), rest_at_zero = offset<kChannels, kChannels + kRest>();

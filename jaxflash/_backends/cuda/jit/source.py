@@ -44,6 +44,7 @@ class Instance:
     ends_call: bool = False  # likewise
     is_in_branch: bool = False  # see branch.cuh
     follows_choice: bool = False  # likewise
+    has_one_run: bool = False  # of examples; see Sharing in side.h
 
     @property
     def name(self) -> str:
@@ -78,6 +79,7 @@ def entry_point(kernel: Instance, param_offsets: Mapping[str, int]) -> str:
         start.append("  follow_last_kernel();")
     lines = [
         *(["#define JF_ENDS_CALL"] if kernel.ends_call else []),
+        *(["#define JF_HAS_ONE_RUN"] if kernel.has_one_run else []),
         *(f'#include "{name}"' for name in kernel.headers),
         "using namespace jaxflash;",
         kernel.definitions + "struct Config {",

@@ -215,6 +215,11 @@ class GpuCall:
             (bias.size(-2), bias.size(-1), tile_q),
         )
 
+    @property
+    def has_one_run(self) -> bool:
+        """Whether every operand has an entry for each example, or else one for all."""
+        return sum(size > 1 for size in (*self.sizes.batch_shape, self.spec.sequences)) <= 1
+
     def _sharing(self, name: str, buffer: Buffer) -> Params:
         """See side.h. A side's sequences count as one more batch axis."""
         query, batch_shape = self.operands.query, self.sizes.batch_shape

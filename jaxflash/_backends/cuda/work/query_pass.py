@@ -1,6 +1,6 @@
 """Launches a kernel that keeps a tile of queries while keys go by: a forward, or dq's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -144,4 +144,7 @@ def launch(
         problem=call.problem(),
     )
     own = config(call, of_pass, tiling, pieces, skips_slots)
-    call.launches.launch(configs.attention_kernel(call, tiling, own), blocks, params)
+    kernel = configs.attention_kernel(call, tiling, own)
+    if own.kTakesShare:
+        kernel = replace(kernel, has_one_run=call.has_one_run)
+    call.launches.launch(kernel, blocks, params)
