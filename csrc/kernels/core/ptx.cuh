@@ -216,6 +216,10 @@ JF_INLINE void raise_to(u32* address, u32 value, bool condition) {
       "r"(value), "r"(int(condition)));
 }
 
+JF_INLINE void add_relaxed(u64* address, u64 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(amount) : "memory");
+}
+
 JF_INLINE void increment_release(u64* address) {
   asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(address) : "memory");
 }

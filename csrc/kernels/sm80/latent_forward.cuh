@@ -12,6 +12,7 @@
 #include "math/warp_bias.cuh"
 #include "sm80/latent/early_keys.cuh"
 #include "sm80/latent/key_slice.cuh"
+#include "sm80/latent/pace.cuh"
 #include "work/query_work.cuh"
 #include "work/share.cuh"
 
@@ -44,6 +45,7 @@ struct LatentWarp {
       Result results[kTeamWarps];
     };
     float4 scores[2][kTeamWarps][kKeys / 8][32];  // a warp may be a tile ahead of another
+    typename Pace<Config>::Readings readings;
   };
   struct Item {
     Work work;
@@ -67,6 +69,7 @@ struct LatentWarp {
   const ForwardParams& params;
   Shared& shared;
   const Item& item;
+  Pace<Config>& pace;
   const Work& work = item.work;
   const int team = uniform(warp_index() / kTeamWarps), warp = uniform(warp_index() % kTeamWarps);
   // Otherwise the compiler would find its address anew, and slowly, at each use.
@@ -123,11 +126,13 @@ struct LatentWarp {
   JF_INLINE void meet_team() const { meet<32 * kTeamWarps>(1 + team); }
 
   // In pairs, so that every warp gets the same bits.
-  JF_INLINE void add_up_scores(Fragment<kKeys>& scores, int step) const {
+  JF_INLINE void add_up_scores(Fragment<kKeys>& scores, u32 step, bool loads_more) const {
     auto& parts = own.scores[step % 2];
     JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
       parts[warp][n][lane_index()] = scores.four(4 * n);
-    await_copies_but<kDepth - 3>(), meet_team();
+    await_copies_but<kDepth - 3>();
+    if (loads_more) pace.hold_back(own.readings, step);
+    meet_team();
     Fragment<kKeys> others;
     JF_UNROLL for (int n = 0; n < kKeys / 8; ++n) {
       scores.add_four(4 * n, parts[warp ^ 1][n][lane_index()]);
@@ -161,13 +166,18 @@ struct LatentWarp {
 #pragma unroll 1
     for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
     await_copies_but<kDepth - 2>(), meet_team();
+    // Any sooner, the merge's blocks would slow this one's start.
+    if (Config::kTakesShare) let_next_kernel_start();
+    pace.begin_item(Share<Config>::kItemSteps / kTeams);
     const typename Slice::Queries queries(own.start.queries, warp);
 #pragma unroll 1
     for (u32 step = 0; key_tiles.has(visit); ++step, visit = skip(visit, kTeams)) {
       const Slice& keys = stages[step % kDepth][warp];
       Fragment<kKeys> scores = keys.score(queries, warp);
       const auto scales = keys.own_scales();
-      add_up_scores(scores, step);
+      const bool loads_more = key_tiles.has(loader.visit);
+      add_up_scores(scores, step, loads_more);
+      if (loads_more) pace.take_step(own.readings, step);
       loader.start_next(stages[(step + kDepth - 1) % kDepth]);
       scales.apply(scores);
       absorb(scores, visit, scale);
@@ -176,6 +186,7 @@ struct LatentWarp {
       probs.pack(scores);
       keys.add_values(out, probs);
     }
+    pace.end_item();
     meet_team();
   }
 
@@ -212,7 +223,7 @@ struct LatentWarp {
 };
 
 template <class Config, class Order, class BeforeFirst>
-JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 first, u32 end,
+JF_INLINE void take_latent_items(const ForwardParams& params, Pace<Config> pace, Order order, u32 first, u32 end,
                                  BeforeFirst before_first) {
   using Warp = LatentWarp<Config>;
   auto& shared = shared_storage<Config, typename Warp::Shared>();
@@ -224,7 +235,7 @@ JF_INLINE void take_latent_items(const ForwardParams& params, Order order, u32 f
     __syncthreads();
     if (n == 0) before_first();
     if (const auto& item = shared.items[n % kItemsAtOnce]; item.is_used) {
-      Warp warp = {params, shared, item};
+      Warp warp = {params, shared, item, pace};
       warp.attend();
       warp.share_result();
       __syncthreads();
@@ -240,16 +251,18 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
   const Problem& problem = params.problem;
   if constexpr (Config::kTakesShare) {
     auto& share = shared_storage<Config, typename LatentWarp<Config>::Shared>().share;
+    await_last_kernel();
     EarlyKeys<Config> early(params);
     early.fetch_more();
+    const Pace<Config> pace(params, threadIdx.x % (32 * kTeamWarps) == 0);
     share.find(problem, params.split, ShareItems<Config>::number(problem));
     __syncthreads();
     early.fetch_more();
-    take_latent_items<Config>(params, ShareItems<Config>{share, problem}, share.first, share.end,
+    take_latent_items<Config>(params, pace, ShareItems<Config>{share, problem}, share.first, share.end,
                               [&] { early.fetch_more(); });
   } else {
     const WorkOrder order = QueryWork<Config>::order(params, gridDim.x);
-    take_latent_items<Config>(params, order, blockIdx.x, min(blockIdx.x + 1, order.size()),
+    take_latent_items<Config>(params, {params, false}, order, blockIdx.x, min(blockIdx.x + 1, order.size()),
                               DoNothing{});
   }
 }

@@ -14,11 +14,12 @@ namespace jaxflash {
 // It lies in shared memory.
 template <class Config>
 class Share {
-  // What starting an item and writing its results cost. It is less than any share.
-  static constexpr int kItemSteps = ceil_div(192, Config::kTileKv);
   static constexpr int kWarps = Config::kThreads / 32;
 
  public:
+  // What starting an item and writing its results cost. It is less than any share.
+  static constexpr int kItemSteps = ceil_div(192, Config::kTileKv);
+
   u32 first, end;  // among WholePieces
   // Of the first tile: the key tiles and the parts that earlier shares have, and all its parts.
   int earlier_tiles, earlier_parts, parts;

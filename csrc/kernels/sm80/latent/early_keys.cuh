@@ -30,7 +30,7 @@ class EarlyKeys {
   // By all warps. All at once, they would hold up the loads that the first item waits for.
   JF_INLINE void fetch_more() {
     if constexpr (kIsUsed) {
-      if (own_run_ && lane_index() / 2 == turn_) prefetch(own_run_, kRun * kRowBytes);
+      if (own_run_ && lane_index() == turn_) prefetch(own_run_, kRun * kRowBytes);
       __syncwarp(), ++turn_;
     }
   }

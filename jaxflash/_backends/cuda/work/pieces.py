@@ -137,6 +137,7 @@ class Pieces:
         counter: Value = 0
         if splits.equal_shares:
             blocks = call.packs(tiling) * shares
+            counter = call.words(4).address  # see pace.cuh
         elif splits.has_equal_parts:
             counter = counters.zeroed_if_read(call, tiling, blocks, most_items)
         else:

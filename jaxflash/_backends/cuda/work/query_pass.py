@@ -146,5 +146,5 @@ def launch(
     own = config(call, of_pass, tiling, pieces, skips_slots)
     kernel = configs.attention_kernel(call, tiling, own)
     if own.kTakesShare:
-        kernel = replace(kernel, has_one_run=call.has_one_run)
+        kernel = replace(kernel, waits_itself=True, has_one_run=call.has_one_run)
     call.launches.launch(kernel, blocks, params)
