@@ -223,8 +223,8 @@ struct LatentWarp {
 };
 
 template <class Config, class Order, class BeforeFirst>
-JF_INLINE void take_latent_items(const ForwardParams& params, Pace<Config> pace, Order order, u32 first, u32 end,
-                                 BeforeFirst before_first) {
+JF_INLINE void take_latent_items(const ForwardParams& params, Pace<Config> pace, Order order,
+                                 u32 first, u32 end, BeforeFirst before_first) {
   using Warp = LatentWarp<Config>;
   auto& shared = shared_storage<Config, typename Warp::Shared>();
 #pragma unroll 1
@@ -258,12 +258,12 @@ JF_INLINE void latent_forward(const ForwardParams& params) {
     share.find(problem, params.split, ShareItems<Config>::number(problem));
     __syncthreads();
     early.fetch_more();
-    take_latent_items<Config>(params, pace, ShareItems<Config>{share, problem}, share.first, share.end,
-                              [&] { early.fetch_more(); });
+    take_latent_items<Config>(params, pace, ShareItems<Config>{share, problem}, share.first,
+                              share.end, [&] { early.fetch_more(); });
   } else {
     const WorkOrder order = QueryWork<Config>::order(params, gridDim.x);
-    take_latent_items<Config>(params, {params, false}, order, blockIdx.x, min(blockIdx.x + 1, order.size()),
-                              DoNothing{});
+    take_latent_items<Config>(params, {params, false}, order, blockIdx.x,
+                              min(blockIdx.x + 1, order.size()), DoNothing{});
   }
 }
 

@@ -3,8 +3,8 @@
 // only one tile in flight, and all end together.
 //
 // One word in global memory has the number of teams at work in its upper half, and the sum of their
-// steps in its lower. Nothing zeroes it: a team subtracts what it read before any could start. If it
-// was too late for that, it only waits more or less than it should, and never for another block.
+// steps in its lower. Nothing zeroes it: a team subtracts what it read before any could start. If
+// it was too late for that, it only waits more or less than it should, and never for another block.
 #pragma once
 
 #include "core/ptx.cuh"
