@@ -91,6 +91,15 @@ struct LatentWarp {
     return visit;
   }
 
+  // Keys that leave L2 first keep the partial results there. Outputs must reach memory anyway, and
+  // that costs less if the keys push them out together. Arithmetic bounds 8-bit keys.
+  JF_INLINE u64 policy_for_keys() const {
+    if constexpr (Config::kTakesShare && !Slice::kIsNarrow) {
+      if (uniform(shared.share.cuts_no_tile)) return evict_normally();
+    }
+    return evict_first();
+  }
+
   // Starts the team's tiles in turn. It looks each one up while the one before it loads.
   struct Loader {
     const LatentWarp& owner;
@@ -98,6 +107,7 @@ struct LatentWarp {
     int page;
     const decltype(Item::pages) pages = owner.item.pages;
     const Rows<const float> scales = owner.item.scales;
+    const u64 policy = owner.policy_for_keys();
 
     JF_INLINE int key() const { return visit.tile * kKeys + lane_index() % kKeys; }
     JF_INLINE void look_up() { page = pages.table().page_of(greater(key(), 0)); }
@@ -111,11 +121,11 @@ struct LatentWarp {
       visit = owner.skip(visit, kTeams), look_up();
       if (exists && is_run) {
         const int first = row - lane_index() % kKeys;
-        Slice::template start_load<true>(to, pages.cache, owner.warp,
+        Slice::template start_load<true>(to, pages.cache, owner.warp, policy,
                                          [&](int n) { return first + n; });
       } else if (exists) {
         if (!pages.has(own_key) || !owner.work.live_keys(0).has(own_key)) row = -1;
-        Slice::template start_load<false>(to, pages.cache, owner.warp,
+        Slice::template start_load<false>(to, pages.cache, owner.warp, policy,
                                           [&](int n) { return __shfl_sync(kAllLanes, row, n); });
       }
       if (Config::kScalesTokens && exists) to[owner.warp].start_scales(scales, row);
