@@ -174,10 +174,27 @@ def test_kernels_that_read_the_lengths_themselves(backend, queries, heads, optio
     assert_accurate(problem, run_latent(problem, 16, query_seq_lengths=None))
 
 
-@pytest.mark.parametrize("heads", [16, 64])
-def test_shares_of_random_lengths(backend, heads):
-    """Whatever the lengths, each key is in one part, and each part is merged once."""
-    batch, columns, rng = 150 if backend == "gpu" else 5, 96, np.random.default_rng(0)
+@pytest.mark.parametrize("heads", [16, 20])
+@pytest.mark.parametrize("key_lengths", [[600], [600, 30]], ids=["one", "two"])
+@pytest.mark.parametrize("mapped", ["query", "key_pages"])
+def test_vmap_over_one_operand(backend, mapped, key_lengths, heads):
+    """With one sequence, a GPU finds each operand's entry without dividing."""
+    problem = latent_problem([1] * len(key_lengths), key_lengths, heads)
+    flipped = replace(problem, query=-problem.query)
+    if mapped == "key_pages":
+        flipped = replace(problem, key=-problem.key, value=-problem.value)
+    shared = paginate(problem, 16) | dict(value_pages=None, value_dim=512, return_residual=True)
+    attend = quick_jit(jax.vmap(lambda x: jaxflash.paged_attention(**shared | {mapped: x})))
+    out, residual = jax.device_get(attend(np.stack([shared[mapped], -shared[mapped]])))
+    for n, each in enumerate([problem, flipped]):
+        assert_accurate(each, dict(output=out[n], residual=residual[n]))
+
+
+@pytest.mark.parametrize(("heads", "batch"), [(16, 150), (16, 130), (64, 150)])
+def test_shares_of_random_lengths(backend, heads, batch):
+    """Whatever the lengths, each key is in one part, and each part is merged once. Of 130 nearly
+    equal sequences, an H100 cuts none."""
+    batch, columns, rng = batch if backend == "gpu" else batch // 30, 96, np.random.default_rng(0)
     pages, query = np.zeros((7, 16, 1, 576), jnp.bfloat16), np.zeros((batch, 1, heads, 576), "f4")
     pages[..., 0, 0] = rng.integers(8, size=(7, 16))
     table = rng.integers(7, size=(batch, columns), dtype=np.int32)

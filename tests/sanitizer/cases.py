@@ -364,6 +364,13 @@ CASES = dict(
     pages_latent=partial(paged, 64, 2, (16, 1), 576, value_pages=None, value_dim=512),
     pages_latent_pairs=partial(paged, 16, 1, (128, 1), 576, value_pages=None, value_dim=512),
     pages_latent_lengths=partial(by_lengths, 64, 2, (8, 1), 576, value_pages=None, value_dim=512),
+    pages_latent_uncut=partial(
+        on_a_small_card,
+        *(by_lengths, 64, 1, (16, 1), 576),
+        kv_lengths=ints(1100, 1090, 1152, 1085),
+        value_pages=None,
+        value_dim=512,
+    ),
     pages_latent_lengths_pairs=partial(
         by_lengths, 16, 1, (128, 1), 576, value_pages=None, value_dim=512
     ),
