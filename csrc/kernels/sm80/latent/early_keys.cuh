@@ -1,4 +1,4 @@
-// Memory would idle for five microseconds while the blocks find their shares and describe their
+// Memory would idle for four microseconds while the blocks find their shares and describe their
 // first items. So a warp of each brings into L2 the keys with which its share starts, if the
 // sequences are equally long. If not, some other block reads them.
 //
