@@ -11,7 +11,7 @@ import quantizing
 from accuracy import assert_accurate
 from caches import paginate, ragged_problem, run_paged
 from compiling import quick_jit
-from kernel_choice import chosen_kernels
+from kernel_choice import chosen_kernels, lowered_marks
 from reference import random_array
 
 import jaxflash
@@ -29,6 +29,16 @@ def latent_problem(query_lengths, key_lengths, heads, head_size=576, **options):
 
 def run_latent(problem, page_size, is_ragged=False, **changes):
     return run_paged(problem, page_size, is_ragged, value_pages=None, value_dim=512, **changes)
+
+
+def run_in_shares(problem, page_size, **changes):
+    """A GPU splits no keys unless the page table has room for many."""
+    pages = paginate(problem, page_size) | dict(value_pages=None)
+    spare = (0, 0), (0, 1100 // page_size)
+    pages["page_table"] = np.pad(pages["page_table"], spare, constant_values=-1)
+    attend = partial(jaxflash.paged_attention, value_dim=512)
+    assert "kTakesShare=True" in lowered_marks(lambda x: attend(**x), pages)
+    return run_latent(problem, page_size, page_table=pages["page_table"], **changes)
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
@@ -73,8 +83,9 @@ def test_latent_tiles_whose_largest_scores_keep_rising(backend, sizes, heads, pa
         (2, 8, 576, 16, dict(alibi_slopes=np.float32(2) ** -np.arange(8))),
     ],
 )
-def test_at_most_16_rows(backend, queries, heads, head_size, page_size, options):
-    lengths = [queries, 1, queries, 0, queries], [700, 17, 0, 40, 333]
+@pytest.mark.parametrize("longest", [700, 1100], ids=["whole", "in_shares"])
+def test_at_most_16_rows(backend, longest, queries, heads, head_size, page_size, options):
+    lengths = [queries, 1, queries, 0, queries], [longest, 17, 0, 40, 333]
     problem = latent_problem(*lengths, heads, head_size, **options)
     with chosen_kernels() as names:
         assert_accurate(problem, run_latent(problem, page_size))
@@ -91,7 +102,7 @@ def test_packed_queries_that_average_16_rows(backend):
     ("stored", "dtype"), [("int8", "bfloat16"), ("float8_e4m3fn", "bfloat16"), ("int8", "float16")]
 )
 def test_tokens_with_scales(backend, stored, dtype, heads):
-    problem = latent_problem([1, 1, 1], [700, 33, 190], heads, dtype=dtype)
+    problem = latent_problem([1, 1, 1], [1100, 33, 190], heads, dtype=dtype)
     quantizing.assert_is_over_restored_tokens(problem, stored, 16, is_latent=True, is_ragged=False)
 
 
@@ -144,14 +155,14 @@ def test_a_fixed_scale(backend, dtype):
 def test_equal_shares_of_the_keys(backend, key_lengths, heads):
     """A GPU lays all sequences end to end, and gives each block as many keys."""
     problem = latent_problem([2] * len(key_lengths), key_lengths, heads, is_causal=True)
-    assert_accurate(problem, run_latent(problem, 64))
+    assert_accurate(problem, run_in_shares(problem, 64))
 
 
 def test_two_blocks_share_the_keys_of_128_heads(backend):
     """Each brings half of every next tile into L2."""
     problem = ragged_problem([1] * 3, [700, 49, 0], 128, 576, key_heads=1, value_size=512)
     problem = replace(problem, value=problem.key[..., :512])
-    assert_accurate(problem, run_latent(problem, 16))
+    assert_accurate(problem, run_in_shares(problem, 16))
 
 
 def test_drafts_share_a_tile_among_many_heads(backend):
@@ -171,15 +182,14 @@ def test_drafts_share_a_tile_among_many_heads(backend):
 )
 def test_kernels_that_read_the_lengths_themselves(backend, queries, heads, options):
     problem = latent_problem([queries] * 5, [700, 1, 0, 513, 48], heads, **options)
-    assert_accurate(problem, run_latent(problem, 16, query_seq_lengths=None))
+    assert_accurate(problem, run_in_shares(problem, 16, query_seq_lengths=None))
 
 
 @pytest.mark.parametrize("heads", [16, 20])
-@pytest.mark.parametrize("key_lengths", [[600], [600, 30]], ids=["one", "two"])
 @pytest.mark.parametrize("mapped", ["query", "key_pages"])
-def test_vmap_over_one_operand(backend, mapped, key_lengths, heads):
-    """With one sequence, a GPU finds each operand's entry without dividing."""
-    problem = latent_problem([1] * len(key_lengths), key_lengths, heads)
+def test_vmap_over_one_sequence(backend, mapped, heads):
+    """A GPU then finds each operand's entry without dividing."""
+    problem = latent_problem([1], [1100], heads)
     flipped = replace(problem, query=-problem.query)
     if mapped == "key_pages":
         flipped = replace(problem, key=-problem.key, value=-problem.value)
