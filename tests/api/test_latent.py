@@ -101,8 +101,9 @@ def test_packed_queries_that_average_16_rows(backend):
 @pytest.mark.parametrize(
     ("stored", "dtype"), [("int8", "bfloat16"), ("float8_e4m3fn", "bfloat16"), ("int8", "float16")]
 )
-def test_tokens_with_scales(backend, stored, dtype, heads):
-    problem = latent_problem([1, 1, 1], [1100, 33, 190], heads, dtype=dtype)
+@pytest.mark.parametrize("longest", [700, 1100], ids=["whole", "in_shares"])
+def test_tokens_with_scales(backend, longest, stored, dtype, heads):
+    problem = latent_problem([1, 1, 1], [longest, 33, 190], heads, dtype=dtype)
     quantizing.assert_is_over_restored_tokens(problem, stored, 16, is_latent=True, is_ragged=False)
 
 
