@@ -28,12 +28,13 @@ struct LatentWarp {
   using Work = QueryWork<Config>;
   static constexpr int kTeams = Config::kThreads / 32 / kTeamWarps, kDepth = Config::kKeyStages;
   static constexpr int kKeys = Slice::kKeys, kChannels = Slice::kChannels;
+  static constexpr int kWritten = kChannels / kTeams;  // of those, by each team
   static_assert(Config::kTileQ == 16 && !Config::kHasDropout);
-  static_assert(kDepth >= 3);
+  static_assert(kDepth >= 3 && kTeams <= 2);
 
   struct Result {
-    float out[16][kChannels + 8];  // the padding parts the rows' banks
-    float max[16], sum[16];
+    float4 out[kWritten / 8][32];
+    float2 stats[16];  // each row's maximum and sum
   };
   struct Team {
     union {
@@ -200,35 +201,48 @@ struct LatentWarp {
     meet_team();
   }
 
-  JF_INLINE void share_result() const {
-    Result& to = own.results[warp];
-    JF_UNROLL for (int i = 0; i < out.kSize; ++i)
-      to.out[out.row(i)][Slice::channel_of(i)] = out[i] * kValuesUnit<typename Config::Cached>;
-    JF_UNROLL for (int r = 0; r < 2; ++r) {
-      const float sum = sum_over_row(softmax.sum[r]);
-      const int row = out.row_of_half(r);
-      if (lane_index() % 4 == 0) to.max[row] = softmax.max[r], to.sum[row] = sum;
+  // Two teams each write half of the channels, and so trade their sums for the other half.
+  JF_INLINE void join_and_write() {
+    Fragment<kWritten> kept = out.template part<kWritten>(0);
+    if constexpr (kTeams == 2) {
+      const Fragment<kWritten> upper = out.template part<kWritten>(1);
+      Result& to = own.results[warp];
+      JF_UNROLL for (int i = 0; i < kept.kSize; i += 4) {
+        to.out[i / 4][lane_index()] = team ? kept.four(i) : upper.four(i);
+        kept.set_four(i, team ? upper.four(i) : kept.four(i));
+      }
+      JF_UNROLL for (int r = 0; r < 2; ++r) {
+        const float2 stats = {softmax.max[r], sum_over_row(softmax.sum[r])};
+        if (lane_index() % 4 == 0) to.stats[out.row_of_half(r)] = stats;
+      }
+      // racecheck loses track of teams that have met unequally often.
+      if (team == 1 && key_tiles.count() % 2) meet_team();
+      __syncthreads();
+      add_other_team(kept);
     }
+    Slice::finish_values(kept);
+    const PerRow factors = work.finish(params, softmax, work.first_row()).factors;
+    work.write(params, kept, factors, work.first_row(), warp * kChannels + team * kWritten);
   }
 
-  JF_INLINE void join_and_write() {
-    softmax = {}, out.clear();
-    for (const Team& each : shared.teams) {
-      const Result& from = each.results[warp];
-      JF_UNROLL for (int r = 0; r < 2; ++r)
-        softmax.join(r, from.max[out.row_of_half(r)], from.sum[out.row_of_half(r)], 0.f);
+  JF_INLINE void add_other_team(Fragment<kWritten>& kept) {
+    const Result& other = shared.teams[1 - team].results[warp];
+    const PerRow own_max = softmax.max;
+    PerRow of_own, of_other;
+    softmax = {};
+    JF_UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = out.row_of_half(r);
+      // In one order, since both teams write the statistics.
+      for (const Team& each : shared.teams)
+        softmax.join(r, each.results[warp].stats[row].x, each.results[warp].stats[row].y, 0.f);
+      of_own[r] = fast_exp2((own_max[r] - softmax.max[r]) * kLog2E);
+      of_other[r] = fast_exp2((other.stats[row].x - softmax.max[r]) * kLog2E);
     }
-#pragma unroll 1
-    for (const Team& each : shared.teams) {
-      const Result& from = each.results[warp];
-      PerRow weight;
-      JF_UNROLL for (int r = 0; r < 2; ++r)
-        weight[r] = fast_exp2((from.max[out.row_of_half(r)] - softmax.max[r]) * kLog2E);
-      JF_UNROLL for (int i = 0; i < out.kSize; ++i)
-        out[i] = fmaf(from.out[out.row(i)][out.col(i)], weight[out.half(i)], out[i]);
-    }
-    const PerRow factors = work.finish(params, softmax, work.first_row()).factors;
-    work.write(params, out, factors, work.first_row(), warp * kChannels);
+    Fragment<kWritten> more;
+    JF_UNROLL for (int i = 0; i < more.kSize; i += 4)
+      more.set_four(i, other.out[i / 4][lane_index()]);
+    kept.scale(of_own), more.scale(of_other);
+    kept += more;
   }
 };
 
@@ -247,10 +261,7 @@ JF_INLINE void take_latent_items(const ForwardParams& params, Pace<Config> pace,
     if (const auto& item = shared.items[n % kItemsAtOnce]; item.is_used) {
       Warp warp = {params, shared, item, pace};
       warp.attend();
-      warp.share_result();
-      __syncthreads();
-      // If all teams wrote, it would be no faster, and racecheck would report hazards.
-      if (warp.team == 0) warp.join_and_write();
+      warp.join_and_write();
     }
     __syncthreads();
   }

@@ -182,10 +182,23 @@ struct alignas(128) KeySlice {
     }
   }
 
-  // Of the output's element i.
-  static JF_INLINE int channel_of(int i) {
-    return kIsNarrow ? i / 8 * 16 + lane_index() % 4 * 4 + i % 2 * 2 + i / 4 % 2
-                     : Fragment<8>::col(i);
+  // Gives sums from add_values() their true size and a Fragment's order. With 8-bit keys, a thread
+  // holds four adjacent channels of each 16, as its elements 0, 4, 1 and 5.
+  template <int kCols>
+  static JF_INLINE void finish_values(Fragment<kCols>& sums) {
+    if constexpr (kIsNarrow) {
+      const int own = lane_index() % 4, source = own / 2 + own % 2 * 2;
+      const Fragment<kCols> held = sums;
+      JF_UNROLL for (int n = 0; n < sums.kSize / 2; ++n) {
+        const int to = n / 4 * 8 + n % 4, from = n / 4 * 8 + n / 2 % 2 * 2 + n % 2 * 4;
+        const float first =
+            __shfl_sync(kAllLanes, own < 2 ? held[from] : held[from + 1], source, 4);
+        const float second =
+            __shfl_sync(kAllLanes, own < 2 ? held[from + 1] : held[from], source ^ 2, 4);
+        sums[to] = own % 2 ? second : first, sums[to + 4] = own % 2 ? first : second;
+      }
+      sums.scale(kValuesUnit<Cached>);
+    }
   }
 
  private:
