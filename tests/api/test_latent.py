@@ -92,6 +92,19 @@ def test_at_most_16_rows(backend, longest, queries, heads, head_size, page_size,
     assert backend == "cpu" or names == {"sm80/latent_forward"}
 
 
+@pytest.mark.parametrize("run", [run_latent, run_in_shares], ids=["whole", "in_shares"])
+def test_a_tree_of_drafts_in_16_rows(backend, run):
+    """The two teams of warps get equally and unequally many tiles, and one gets none."""
+    lengths, tree = [700, 4, 20, 333], np.eye(4, dtype=bool) | np.eye(4, k=-2, dtype=bool)
+    problem, dense = latent_problem([4] * 4, lengths, 4), np.ones((4, 1, 4, 700), bool)
+    for mask, length in zip(dense, lengths, strict=True):
+        mask[..., length - 4 : length] = tree
+    problem = replace(problem, mask=dense)
+    with chosen_kernels() as names:
+        assert_accurate(problem, run(problem, 16, mask=tree))
+    assert backend == "cpu" or names == {"sm80/latent_forward"}
+
+
 def test_packed_queries_that_average_16_rows(backend):
     problem = latent_problem([7, 1, 0, 1], [300, 17, 5, 64], 4, is_causal=True)
     assert_accurate(problem, run_latent(problem, 16, is_ragged=True))

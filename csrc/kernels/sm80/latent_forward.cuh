@@ -176,6 +176,8 @@ struct LatentWarp {
     const PerRow scale = work.scales(params.problem, work.first_row());
 #pragma unroll 1
     for (int stage = 0; stage < kDepth - 1; ++stage) loader.start_next(stages[stage]);
+    // Only for racecheck, which loses track of teams that have met unequally often.
+    if (team == 1 && key_tiles.count() % 2) meet_team();
     await_copies_but<kDepth - 2>(), meet_team();
     // Any sooner, the merge's blocks would slow this one's start.
     if (Config::kTakesShare) let_next_kernel_start();
@@ -215,8 +217,6 @@ struct LatentWarp {
         const float2 stats = {softmax.max[r], sum_over_row(softmax.sum[r])};
         if (lane_index() % 4 == 0) to.stats[out.row_of_half(r)] = stats;
       }
-      // racecheck loses track of teams that have met unequally often.
-      if (team == 1 && key_tiles.count() % 2) meet_team();
       __syncthreads();
       add_other_team(kept);
     }
