@@ -93,9 +93,9 @@ struct LatentWarp {
   }
 
   // Keys that leave L2 first keep the partial results there. Outputs must reach memory anyway, and
-  // that costs less if the keys push them out together. Arithmetic bounds 8-bit keys.
+  // that costs less if the keys push them out together.
   JF_INLINE u64 policy_for_keys() const {
-    if constexpr (Config::kTakesShare && !Slice::kIsNarrow) {
+    if constexpr (Config::kTakesShare && Config::kSaturatesMemory) {
       if (uniform(shared.share.cuts_no_tile)) return evict_normally();
     }
     return evict_first();

@@ -14,9 +14,9 @@ namespace jaxflash::sm80 {
 // One thread of each team keeps its pace.
 template <class Config>
 class Pace {
-  // Arithmetic bounds 8-bit keys, and with three stages only one tile is ever in flight.
-  static constexpr bool kIsUsed = __CUDA_ARCH__ >= 900 && Config::kTakesShare &&
-                                  sizeof(typename Config::Cached) > 1 && Config::kKeyStages > 3;
+  // It would slow an H200 down. With three stages, only one tile is ever in flight.
+  static constexpr bool kIsUsed =
+      Config::kSaturatesMemory && Config::kTakesShare && Config::kKeyStages > 3;
   static constexpr u32 kDelay = Config::kKeyStages - 2;
   static constexpr u64 kOneTeam = 1ull << 32;
 
