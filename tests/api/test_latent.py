@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import quantizing
 from accuracy import assert_accurate
-from caches import paginate, ragged_problem, run_paged
+from caches import over_all_keys, paginate, ragged_problem, run_paged
 from compiling import quick_jit
 from kernel_choice import chosen_kernels, lowered_marks
 from reference import random_array
@@ -95,11 +95,9 @@ def test_at_most_16_rows(backend, longest, queries, heads, head_size, page_size,
 @pytest.mark.parametrize("run", [run_latent, run_in_shares], ids=["whole", "in_shares"])
 def test_a_tree_of_drafts_in_16_rows(backend, run):
     """The two teams of warps get equally and unequally many tiles, and one gets none."""
-    lengths, tree = [700, 4, 20, 333], np.eye(4, dtype=bool) | np.eye(4, k=-2, dtype=bool)
-    problem, dense = latent_problem([4] * 4, lengths, 4), np.ones((4, 1, 4, 700), bool)
-    for mask, length in zip(dense, lengths, strict=True):
-        mask[..., length - 4 : length] = tree
-    problem = replace(problem, mask=dense)
+    tree = np.eye(4, dtype=bool) | np.eye(4, k=-2, dtype=bool)
+    problem = latent_problem([4] * 4, [700, 4, 20, 333], 4)
+    problem = replace(problem, mask=over_all_keys(problem, tree, 4))
     with chosen_kernels() as names:
         assert_accurate(problem, run(problem, 16, mask=tree))
     assert backend == "cpu" or names == {"sm80/latent_forward"}

@@ -10,7 +10,7 @@ import meshes
 import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_same_bits
-from caches import paginate, ragged_problem, run_paged, run_traced
+from caches import over_all_keys, paginate, ragged_problem, run_paged, run_traced
 from compiling import quick_jit
 from jax import P
 from reference import random_array
@@ -86,18 +86,6 @@ def test_other_sizes_and_dtypes(backend, dtype, precision, head_size, page_size)
     options = dict(dtype=dtype, precision=precision, is_causal=True)
     problem = ragged_problem([45, 1], [300, 530], 6, head_size, **options)
     assert_accurate(problem, run_paged(problem, page_size, is_ragged=True))
-
-
-def over_all_keys(problem, among_new, size, cached=0):
-    """The dense mask that `among_new` stands for."""
-    batch, queries, heads, _ = problem.query.shape
-    dense = np.ones((batch, heads, queries, problem.key.shape[1]), bool)
-    among_new = np.broadcast_to(among_new, (batch, heads, size, cached + size))
-    for example, (new, keys) in enumerate(zip(*problem.lengths(), strict=True)):
-        for place in range(max(new - keys, -cached), min(new, size)):
-            column = among_new[example, :, :queries, cached + place]
-            dense[example, :, :size, keys - new + place] = column
-    return dense
 
 
 @pytest.mark.parametrize(

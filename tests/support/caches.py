@@ -29,6 +29,18 @@ def ragged_problem(query_lengths, key_lengths, heads=4, head_size=32, **options)
     )
 
 
+def over_all_keys(problem, among_new, size, cached=0):
+    """The dense mask that `among_new` stands for."""
+    batch, queries, heads, _ = problem.query.shape
+    dense = np.ones((batch, heads, queries, problem.key.shape[1]), bool)
+    among_new = np.broadcast_to(among_new, (batch, heads, size, cached + size))
+    for example, (new, keys) in enumerate(zip(*problem.lengths(), strict=True)):
+        for place in range(max(new - keys, -cached), min(new, size)):
+            column = among_new[example, :, :queries, cached + place]
+            dense[example, :, :size, keys - new + place] = column
+    return dense
+
+
 def paginate(problem, page_size, filler=np.nan):
     """The arrays of a paged call, by name. Pages are shuffled, and equal ones are stored once.
 
