@@ -212,32 +212,6 @@ def test_the_card_that_is_planned_for(
     assert card.runs_hopper_kernels == is_hopper
 
 
-@pytest.mark.parametrize(
-    ("kind", "named", "stored", "is_paced"),
-    [
-        ("NVIDIA H100 80GB HBM3", "", "bfloat16", True),
-        ("NVIDIA H100 80GB HBM3", "", "int8", False),
-        ("NVIDIA H100 80GB HBM3", "sm_90", "bfloat16", False),  # it may run on an H200
-        ("NVIDIA H200", "", "bfloat16", False),
-    ],
-)
-def test_latent_decoding_is_paced_only_where_that_gains(
-    install_gpu, monkeypatch, kind, named, stored, is_paced
-):
-    install_gpu(kind, "9.0")
-    monkeypatch.setenv("JAXFLASH_ARCH", named)
-    kernels, cubin = [], build.cubin
-    monkeypatch.setattr(build, "cubin", lambda x, *rest: kernels.append(x) or cubin(x, *rest))
-    query, pages = (
-        np.zeros((1, 1, 16, 576), jnp.bfloat16),
-        jaxflash.empty_pages((1, 64, 1, 576), stored),
-    )
-    attend = jax.jit(lambda *x: jaxflash.paged_attention(*x, value_dim=512))
-    traced = attend.trace(query, pages, None, np.zeros((1, 64), np.int32), np.int32([64]))
-    traced.lower(lowering_platforms=("cuda",))
-    assert kernels[0].config["kTakesShare"] and kernels[0].config["kSaturatesMemory"] == is_paced
-
-
 def test_forcing_the_portable_family_changes_the_kernels(monkeypatch):
     monkeypatch.setenv("JAXFLASH_PORTABLE", "sm_86")
     text = lower((1, 200, 1, 8))

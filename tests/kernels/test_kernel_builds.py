@@ -11,7 +11,6 @@ import pytest
 import jaxflash
 from examples import score_functions
 from jaxflash import masks
-from jaxflash._backends.cuda import device
 from jaxflash._backends.cuda.jit import build, nvrtc, source
 from jaxflash._backends.cuda.sm90 import forward as hopper_forward
 
@@ -207,9 +206,6 @@ _compiled = {}  # many options leave some of a step's kernels as they are
 def lower(monkeypatch):
     """Lowers a function, and returns the compiler's complaints by kernel."""
     monkeypatch.delenv("JAXFLASH_PORTABLE", raising=False)
-    card = device.card
-    # An H100's latent kernel also keeps pace, and so needs the most registers.
-    monkeypatch.setattr(device, "card", lambda: card()._replace(is_h100=card().capability == 90))
 
     def run(architecture, cuda_version, function, arguments, only=""):
         monkeypatch.setenv("JAXFLASH_ARCH", architecture)

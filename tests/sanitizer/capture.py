@@ -113,9 +113,7 @@ def record(name, case):
         return jax.jvp(gradients, [point], [point]) if case.has_tangents else gradients(point)
 
     card = device.card()
-    card = card._replace(
-        multiprocessors=case.multiprocessors or card.multiprocessors, is_h100=card.capability == 90
-    )
+    card = card._replace(multiprocessors=case.multiprocessors or card.multiprocessors)
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(device, "card", lambda: card))
         patches.enter_context(mock.patch.object(routes, "prefers_mask", lambda *_: False))

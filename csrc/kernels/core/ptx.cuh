@@ -112,20 +112,13 @@ JF_INLINE u64 evict_first() {
   return policy;
 }
 
-JF_INLINE u64 evict_normally() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 // Copies 16, 8 or 4 bytes in the background, or writes zeros.
-template <int kBytes = 16, bool kHasPolicy = false>
-JF_INLINE void start_copy(u32 to, const void* from, bool exists = true,
-                          u64 policy = evict_first()) {
-  if constexpr (kBytes == 16 && kHasPolicy) {
+template <int kBytes = 16, bool kIsReadOnce = false>
+JF_INLINE void start_copy(u32 to, const void* from, bool exists = true) {
+  if constexpr (kBytes == 16 && kIsReadOnce) {
     asm volatile(
         "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
-        "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+        "l"(from), "r"(exists ? 16 : 0), "l"(evict_first())
         : "memory");
   } else if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -46,7 +46,7 @@ struct LatentWarp {
       Result results[kTeamWarps];
     };
     float4 scores[2][kTeamWarps][kKeys / 8][32];  // a warp may be a tile ahead of another
-    typename Pace<Config>::Readings readings;
+    typename Pace<Config>::Reading reading;
   };
   struct Item {
     Work work;
@@ -92,15 +92,6 @@ struct LatentWarp {
     return visit;
   }
 
-  // Keys that leave L2 first keep the partial results there. Outputs must reach memory anyway, and
-  // that costs less if the keys push them out together.
-  JF_INLINE u64 policy_for_keys() const {
-    if constexpr (Config::kTakesShare && Config::kSaturatesMemory) {
-      if (uniform(shared.share.cuts_no_tile)) return evict_normally();
-    }
-    return evict_first();
-  }
-
   // Starts the team's tiles in turn. It looks each one up while the one before it loads.
   struct Loader {
     const LatentWarp& owner;
@@ -108,7 +99,6 @@ struct LatentWarp {
     int page;
     const decltype(Item::pages) pages = owner.item.pages;
     const Rows<const float> scales = owner.item.scales;
-    const u64 policy = owner.policy_for_keys();
 
     JF_INLINE int key() const { return visit.tile * kKeys + lane_index() % kKeys; }
     JF_INLINE void look_up() { page = pages.table().page_of(greater(key(), 0)); }
@@ -122,11 +112,11 @@ struct LatentWarp {
       visit = owner.skip(visit, kTeams), look_up();
       if (exists && is_run) {
         const int first = row - lane_index() % kKeys;
-        Slice::template start_load<true>(to, pages.cache, owner.warp, policy,
+        Slice::template start_load<true>(to, pages.cache, owner.warp,
                                          [&](int n) { return first + n; });
       } else if (exists) {
         if (!pages.has(own_key) || !owner.work.live_keys(0).has(own_key)) row = -1;
-        Slice::template start_load<false>(to, pages.cache, owner.warp, policy,
+        Slice::template start_load<false>(to, pages.cache, owner.warp,
                                           [&](int n) { return __shfl_sync(kAllLanes, row, n); });
       }
       if (Config::kScalesTokens && exists) to[owner.warp].start_scales(scales, row);
@@ -142,7 +132,7 @@ struct LatentWarp {
     JF_UNROLL for (int n = 0; n < kKeys / 8; ++n)
       parts[warp][n][lane_index()] = scores.four(4 * n);
     await_copies_but<kDepth - 3>();
-    if (loads_more) pace.hold_back(own.readings, step);
+    if (loads_more) pace.hold_back(own.reading, step);
     meet_team();
     Fragment<kKeys> others;
     JF_UNROLL for (int n = 0; n < kKeys / 8; ++n) {
@@ -190,7 +180,7 @@ struct LatentWarp {
       const auto scales = keys.own_scales();
       const bool loads_more = key_tiles.has(loader.visit);
       add_up_scores(scores, step, loads_more);
-      if (loads_more) pace.take_step(own.readings, step);
+      if (loads_more) pace.take_step(own.reading, step);
       loader.start_next(stages[(step + kDepth - 1) % kDepth]);
       scales.apply(scores);
       absorb(scores, visit, scale);

@@ -20,7 +20,6 @@ _CARDS = {
 OLDEST = 80  # that has kernels
 RESERVED_BYTES = 1024  # of shared memory, which the driver keeps for each block
 _ADA, _HOPPER = 89, 90
-_H100 = "NVIDIA H100 80GB HBM3"  # the SXM card; other forms have other memory
 _UNLISTED = _CARDS[86]  # no card since the oldest has less shared memory
 
 
@@ -31,7 +30,6 @@ class Card(NamedTuple):
     adds_vectors: bool  # four floats at once, atomically
     converts_fp8: bool
     runs_hopper_kernels: bool
-    is_h100: bool  # if known, which an architecture alone does not tell
 
     @property
     def starts_early(self) -> bool:
@@ -79,8 +77,6 @@ def card() -> Card:
         adds_vectors=min(both) >= _HOPPER,
         converts_fp8=min(both) >= _ADA,
         runs_hopper_kernels=own == _HOPPER and not forced,
-        is_h100=not os.environ.get("JAXFLASH_ARCH")
-        and all(x.device_kind == _H100 for x in jax.local_devices(backend="cuda")),
     )
 
 

@@ -5,6 +5,7 @@
 // take each 16 channels in an order of their own.
 #pragma once
 
+#include "sm80/latent/sweep.cuh"
 #include "sm80/latent/widening.cuh"
 #include "sm80/mma.cuh"
 
@@ -36,15 +37,18 @@ struct alignas(128) KeySlice {
   // rows. row_of(key) gives a row in the cache, or unless kAllExist perhaps -1, for zeros.
   template <bool kAllExist, class RowOf>
   static JF_INLINE void start_load(KeySlice (&team)[kTeamWarps], Rows<const Cached> cache, int warp,
-                                   u64 policy, RowOf row_of) {
+                                   RowOf row_of) {
     constexpr int kOwnKeys = kKeys / kTeamWarps, kRestLanes = 32 / kOwnKeys;
     const u32 lane = lane_index(), first_key = warp * kOwnKeys;
     const u32 stride = cache.stride * sizeof(Cached);
+    // Arithmetic bounds 8-bit keys.
+    const bool sweeps = Config::kStreamsKeys && !kIsNarrow && is_time_to_sweep();
     const auto copy = [&](uint4& to, int row, int channel) {
       const bool exists = kAllExist || row >= 0;
-      const auto from = reinterpret_cast<const char*>(cache.at(0, channel));
-      start_copy<16, Config::kStreamsKeys>(
-          shared_address(&to), from + u64(u32(exists ? row : 0)) * stride, exists, policy);
+      const auto from =
+          reinterpret_cast<const char*>(cache.at(0, channel)) + u64(u32(exists ? row : 0)) * stride;
+      sweeps ? start_copy(shared_address(&to), from, exists)
+             : start_copy<16, Config::kStreamsKeys>(shared_address(&to), from, exists);
     };
     JF_UNROLL for (int n = 0; n < kOwnKeys; ++n) {
       const u32 key = first_key + n;

@@ -14,17 +14,17 @@ namespace jaxflash::sm80 {
 // One thread of each team keeps its pace.
 template <class Config>
 class Pace {
-  // It would slow an H200 down. With three stages, only one tile is ever in flight.
+  // Arithmetic bounds 8-bit keys. With three stages, only one tile is ever in flight.
   static constexpr bool kIsUsed =
-      Config::kSaturatesMemory && Config::kTakesShare && Config::kKeyStages > 3;
-  static constexpr u32 kDelay = Config::kKeyStages - 2;
+      sizeof(typename Config::Cached) > 1 && Config::kTakesShare&& Config::kKeyStages > 3;
+  // In steps. If all teams came to the word in each, an H200's would have to queue for it.
+  static constexpr u32 kPeriod = 4, kDelay = Config::kKeyStages - 2;
+  static_assert(kDelay <= kPeriod);
   static constexpr u64 kOneTeam = 1ull << 32;
 
  public:
   // In shared memory. Waiting for the word would stall the team, so it comes with a tile.
-  struct Readings {
-    ulonglong2 words[kDelay];
-  };
+  using Reading = ulonglong2;
 
   JF_INLINE Pace(const ForwardParams& params, bool is_keeper)
       : word_(reinterpret_cast<u64*>(params.work_counter)), is_keeper_(kIsUsed && is_keeper) {
@@ -35,17 +35,21 @@ class Pace {
   JF_INLINE void end_item() const { add(-(kOneTeam + steps_)); }
 
   // Once all but the newest kKeyStages - 3 tiles have landed.
-  JF_INLINE void hold_back(const Readings& readings, u32 step) const {
+  JF_INLINE void hold_back(const Reading& reading, u32 step) {
     if (!is_keeper_ || step < kDelay) return;
-    const u64 all = readings.words[step % kDelay].x - at_start_;
-    const u32 teams = all / kOneTeam, own = steps_ - kDelay;
-    if (int(own * teams + teams / 2 - u32(all)) > 0) await_copies_but<0>();
+    if ((step - kDelay) % kPeriod == 0) {
+      const u64 all = reading.x - at_start_;
+      const u32 teams = all / kOneTeam, own = steps_ - kPeriod / 2;
+      is_ahead_ = int(own * teams - u32(all)) > 0;
+    }
+    if (is_ahead_) await_copies_but<0>();
   }
 
   // Before the team starts a tile.
-  JF_INLINE void take_step(Readings& readings, u32 step) {
-    add(1), ++steps_;
-    if (is_keeper_) start_copy(shared_address(readings.words + step % kDelay), word_);
+  JF_INLINE void take_step(Reading& reading, u32 step) {
+    if (!is_keeper_ || step % kPeriod != 0) return;
+    add(kPeriod), steps_ += kPeriod;
+    start_copy(shared_address(&reading), word_);
   }
 
  private:
@@ -57,6 +61,7 @@ class Pace {
   const bool is_keeper_;
   u64 at_start_ = 0;
   u32 steps_ = 0;
+  bool is_ahead_ = false;
 };
 
 }  // namespace jaxflash::sm80

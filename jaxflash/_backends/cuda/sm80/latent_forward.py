@@ -21,7 +21,6 @@ _SHAPES = (2, 4), (2, 3), (1, 4)  # teams, and their stages
 @dataclass(frozen=True, kw_only=True)
 class Config:
     kKeyStages: int
-    kSaturatesMemory: bool  # as 16-bit keys do on an H100. Arithmetic bounds 8-bit ones.
 
 
 def _suits(request: Request) -> bool:
@@ -34,8 +33,7 @@ def _suits(request: Request) -> bool:
 
 
 def _plan(request: Request) -> ForwardPlan:
-    is_narrow = request.features.has_8_bit_keys
-    keys = 32 if is_narrow else 16
+    keys = 32 if request.features.has_8_bit_keys else 16
 
     def room(teams: int, stages: int) -> int:
         return teams * _TEAM_WARPS * (stages * _STAGE_BYTES + 2 * 4 * _ROWS * keys) + _WORK_BYTES
@@ -43,7 +41,7 @@ def _plan(request: Request) -> ForwardPlan:
     teams, stages = next(x for x in _SHAPES if room(*x) <= request.card.shared_limit)
     tiling = Tiling(
         template=_TEMPLATE,
-        config=Config(kKeyStages=stages, kSaturatesMemory=request.card.is_h100 and not is_narrow),
+        config=Config(kKeyStages=stages),
         tile_q=_ROWS,
         tile_kv=keys,
         threads=32 * _TEAM_WARPS * teams,
