@@ -13,6 +13,7 @@
 #include "sm80/latent/early_keys.cuh"
 #include "sm80/latent/key_slice.cuh"
 #include "sm80/latent/pace.cuh"
+#include "sm80/latent/sweep.cuh"
 #include "work/query_work.cuh"
 #include "work/share.cuh"
 
@@ -92,6 +93,11 @@ struct LatentWarp {
     return visit;
   }
 
+  // Partial results had better stay in L2, and arithmetic bounds 8-bit keys.
+  JF_INLINE bool gains_from_sweeps() const {
+    return Config::kTakesShare && !Slice::kIsNarrow && uniform(shared.share.cuts_no_tile);
+  }
+
   // Starts the team's tiles in turn. It looks each one up while the one before it loads.
   struct Loader {
     const LatentWarp& owner;
@@ -99,6 +105,7 @@ struct LatentWarp {
     int page;
     const decltype(Item::pages) pages = owner.item.pages;
     const Rows<const float> scales = owner.item.scales;
+    const bool may_sweep = owner.gains_from_sweeps();
 
     JF_INLINE int key() const { return visit.tile * kKeys + lane_index() % kKeys; }
     JF_INLINE void look_up() { page = pages.table().page_of(greater(key(), 0)); }
@@ -106,17 +113,18 @@ struct LatentWarp {
     JF_INLINE void start_next(Slice (&to)[kTeamWarps]) {
       constexpr bool kHasRuns = Config::kPageSize % kKeys == 0 && !Config::kHasDeadKeys;
       const int own_key = key();
+      const bool sweeps = may_sweep && is_time_to_sweep();
       int row = pages.table().row(own_key, page);
       const bool exists = owner.key_tiles.has(visit);
       const bool is_run = kHasRuns && pages.has(visit.tile * kKeys + kKeys - 1);
       visit = owner.skip(visit, kTeams), look_up();
       if (exists && is_run) {
         const int first = row - lane_index() % kKeys;
-        Slice::template start_load<true>(to, pages.cache, owner.warp,
+        Slice::template start_load<true>(to, pages.cache, owner.warp, sweeps,
                                          [&](int n) { return first + n; });
       } else if (exists) {
         if (!pages.has(own_key) || !owner.work.live_keys(0).has(own_key)) row = -1;
-        Slice::template start_load<false>(to, pages.cache, owner.warp,
+        Slice::template start_load<false>(to, pages.cache, owner.warp, sweeps,
                                           [&](int n) { return __shfl_sync(kAllLanes, row, n); });
       }
       if (Config::kScalesTokens && exists) to[owner.warp].start_scales(scales, row);

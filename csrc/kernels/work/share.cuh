@@ -23,6 +23,7 @@ class Share {
   u32 first, end;  // among WholePieces
   // Of the first tile: the key tiles and the parts that earlier shares have, and all its parts.
   int earlier_tiles, earlier_parts, parts;
+  bool cuts_no_tile;  // nor does any other share
 
   // By the whole block. A barrier must follow.
   JF_INLINE void find(const Problem& problem, const SplitScratch& split, int number) {
@@ -37,6 +38,7 @@ class Share {
     const u64 if_cut = max((all.steps + split.shares - 1) / split.shares, u64(split.least_tiles));
     const u64 if_whole = u64(ceil_div(int(all.tiles), split.shares)) * all.longest;
     const bool is_level = if_whole <= if_cut + if_cut / 32 + kItemSteps;
+    if (threadIdx.x == 0) cuts_no_tile = is_level;
     const u64 size = is_level ? if_whole : if_cut, low = number * size, high = low + size;
     u64 stop = is_level ? u64(before.tiles) * all.longest : before.steps;
     wholes.for_each_own([&](WholePiece whole, u32 n) {

@@ -5,7 +5,6 @@
 // take each 16 channels in an order of their own.
 #pragma once
 
-#include "sm80/latent/sweep.cuh"
 #include "sm80/latent/widening.cuh"
 #include "sm80/mma.cuh"
 
@@ -35,14 +34,13 @@ struct alignas(128) KeySlice {
 
   // A warp copies a quarter of the keys into all its team's slices, as memory is faster for whole
   // rows. row_of(key) gives a row in the cache, or unless kAllExist perhaps -1, for zeros.
+  // See sweep.cuh for `sweeps`.
   template <bool kAllExist, class RowOf>
   static JF_INLINE void start_load(KeySlice (&team)[kTeamWarps], Rows<const Cached> cache, int warp,
-                                   RowOf row_of) {
+                                   bool sweeps, RowOf row_of) {
     constexpr int kOwnKeys = kKeys / kTeamWarps, kRestLanes = 32 / kOwnKeys;
     const u32 lane = lane_index(), first_key = warp * kOwnKeys;
     const u32 stride = cache.stride * sizeof(Cached);
-    // Arithmetic bounds 8-bit keys.
-    const bool sweeps = Config::kStreamsKeys && !kIsNarrow && is_time_to_sweep();
     const auto copy = [&](uint4& to, int row, int channel) {
       const bool exists = kAllExist || row >= 0;
       const auto from =

@@ -16,9 +16,9 @@ template <class Config>
 class Pace {
   // Arithmetic bounds 8-bit keys. With three stages, only one tile is ever in flight.
   static constexpr bool kIsUsed =
-      sizeof(typename Config::Cached) > 1 && Config::kTakesShare&& Config::kKeyStages > 3;
+      Config::kTakesShare && sizeof(typename Config::Cached) > 1 && Config::kKeyStages > 3;
   // In steps. If all teams came to the word in each, an H200's would have to queue for it.
-  static constexpr u32 kPeriod = 4, kDelay = Config::kKeyStages - 2;
+  static constexpr u32 kPeriod = 2, kDelay = Config::kKeyStages - 2;
   static_assert(kDelay <= kPeriod);
   static constexpr u64 kOneTeam = 1ull << 32;
 
