@@ -1,5 +1,5 @@
 // Keys are read once, so they should leave L2 first. But then what earlier calls wrote piles up
-// there, and leaves a line at a time, each of which turns memory from reading to writing.
+// there, and slows the reads as it trickles out.
 // So for a moment in every millisecond, all blocks' keys push those lines out together.
 #pragma once
 
