@@ -14,9 +14,9 @@ namespace jaxflash::sm80 {
 // One thread of each team keeps its pace.
 template <class Config>
 class Pace {
-  // Arithmetic bounds 8-bit keys. With three stages, only one tile is ever in flight.
-  static constexpr bool kIsUsed =
-      Config::kTakesShare && sizeof(typename Config::Cached) > 1 && Config::kKeyStages > 3;
+  // Arithmetic bounds 8-bit keys, and with three stages only one tile is ever in flight.
+  static constexpr bool kIsUsed = __CUDA_ARCH__ >= 900 && Config::kTakesShare &&
+                                  sizeof(typename Config::Cached) > 1 && Config::kKeyStages > 3;
   // In steps. If all teams came to the word in each, an H200's would have to queue for it.
   static constexpr u32 kPeriod = 2, kDelay = Config::kKeyStages - 2;
   static_assert(kDelay <= kPeriod);
